@@ -1492,68 +1492,30 @@ class QueueTable(_Queries):
             [Row(int(e), int(r), int(a), *rest) for e, r, a, *rest in fields],
         )
 
-    def record(self, outcomes: Sequence[Outcome]) -> None:
-        """An outcome touches only the stint that it was read from, so it revives nothing."""
-        rows = [
-            (
-                row.event,
-                app.stint,
-                row.attempts + 1,
-                due_at,
-                a.at,
-                round(a.seconds * 1000),
-                a.status,
-                a.error,
-            )
-            for app, attempts in outcomes
-            for row, a, due_at in attempts
-        ]
-        self._record_rows(json.dumps(rows))
-        self._record_apps(outcomes)
-
-    def _record_rows(self, rows: str) -> None:
+    def record(self, outcomes: Iterable[Outcome]) -> None:
         self._run(
-            "INSERT OR IGNORE INTO attempts SELECT event, json_extract(value, '$[2]'),"
+            "INSERT INTO turns SELECT json_extract(value, '$[0]'), json_extract(value, '$[1]'),"
+            " json_extract(value, '$[2]'), json_extract(value, '$[3]'),"
             " json_extract(value, '$[4]'), json_extract(value, '$[5]'),"
-            " json_extract(value, '$[6]'), json_extract(value, '$[7]')"
-            " FROM json_each(?) CROSS JOIN queue ON event = json_extract(value, '$[0]')"
-            " AND app = json_extract(value, '$[1]')",
-            (rows,),
-        )
-        self._run(
-            "UPDATE queue SET attempts = json_extract(value, '$[2]'), rung = rung + 1,"
-            " due_at = json_extract(value, '$[3]'), accepted = json_extract(value, '$[7]') IS NULL"
-            " FROM json_each(?) WHERE event = json_extract(value, '$[0]')"
-            " AND +app = json_extract(value, '$[1]')",
-            (rows,),
+            " json_extract(value, '$[6]'), json_extract(value, '$[7]'),"
+            " json_extract(value, '$[8]'), json_extract(value, '$[9]'),"
+            " json_extract(value, '$[10]'), json_extract(value, '$[11]') FROM json_each(?)",
+            (json.dumps([self._turn(*outcome) for outcome in outcomes]),),
         )
 
-    def _record_apps(self, outcomes: Sequence[Outcome]) -> None:
-        apps = json.dumps(
-            [
-                (
-                    *(app.id, app.revision, app.standing, app.failing_since),
-                    *(app.last_delivered_at, app.last_failure_at, app.last_error),
-                    *(rows[-1][1].at // HOUR, len(rows), rows[-1][1].error is not None),
-                )
-                for app, rows in outcomes
-            ]
-        )
-        self._run(
-            "UPDATE apps SET standing = json_extract(value, '$[2]'), failing_since = iif(revision"
-            "  = json_extract(value, '$[1]'), json_extract(value, '$[3]'), failing_since),"
-            " last_delivered_at = json_extract(value, '$[4]'),"
-            " last_failure_at = json_extract(value, '$[5]'),"
-            " last_error = json_extract(value, '$[6]')"
-            " FROM json_each(?) WHERE apps.id = json_extract(value, '$[0]')",
-            (apps,),
-        )
-        self._run(
-            "INSERT INTO activity SELECT json_extract(value, '$[7]'), json_extract(value, '$[0]'),"
-            " json_extract(value, '$[8]') - json_extract(value, '$[9]'),"
-            " json_extract(value, '$[9]') FROM json_each(?) WHERE true ON CONFLICT DO UPDATE"
-            " SET delivered = delivered + excluded.delivered, failed = failed + excluded.failed",
-            (apps,),
+    @staticmethod
+    def _turn(app: App, rows: list[tuple[Row, Attempt, float | None]]) -> tuple[object, ...]:
+        """A row for the `turns` view."""
+        posts = [
+            (row.event, row.attempts + 1, a.at, round(a.seconds * 1000), a.status, a.error, due_at)
+            for row, a, due_at in rows
+        ]
+        last = rows[-1][1]
+        failed = int(last.error is not None)
+        return (
+            *(app.id, app.stint, app.revision, app.standing, app.failing_since),
+            *(app.last_delivered_at, app.last_failure_at, app.last_error),
+            *(last.at // HOUR, len(rows) - failed, failed, posts),
         )
 
     def counts(self, app: App) -> tuple[int, int, int]:
@@ -1737,12 +1699,12 @@ class Store:
             self._writer = self._open_writer()
         db = self._writer.db
         if durable != self._durable:
-            db.execute("PRAGMA synchronous = FULL" if durable else "PRAGMA synchronous = NORMAL")
+            db.executescript("PRAGMA synchronous = " + ("FULL" if durable else "NORMAL"))
             self._durable = durable
         # SQLite's own wait backs off to 100 ms, and so would miss a busy writer's gaps.
         while True:
             try:
-                db.execute("BEGIN IMMEDIATE")
+                db.executescript("BEGIN IMMEDIATE")  # hands the GIL over once; execute, five times
                 return self._writer
             except sqlite3.OperationalError as error:
                 busy = error.sqlite_errorcode & 0xFF == sqlite3.SQLITE_BUSY
@@ -1902,12 +1864,12 @@ class _Withdrawn(Exception):
     """The request was no longer wanted by the time that there was a connection for it."""
 
 
-class _HeadTooLong(http.client.HTTPException):
+class _OverLimit(http.client.HTTPException):
     pass
 
 
 class Wire(io.RawIOBase):
-    """A socket with a deadline and a reading budget, for both the sender and the doors.
+    """A socket with a deadline and a reading limit, for both the sender and the doors.
 
     The socket blocks with no time-out, which is per call and so lets a dripping peer stay for
     ever. The `Watchdog` cuts it instead. Writes gather until the next `push`.
@@ -1916,9 +1878,13 @@ class Wire(io.RawIOBase):
     def __init__(self, sock: socket.socket, deadline: float) -> None:
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.sock, self.deadline = sock, deadline
-        self.budget = math.inf
+        self.received, self.limit = 0, math.inf
         self.was_cut = self.ended = False
         self._unsent = b""
+
+    def allow(self, count: float) -> None:
+        """From here, read no further once `count` bytes have come."""
+        self.received, self.limit = 0, count
 
     def readable(self) -> bool:
         return True
@@ -1927,12 +1893,12 @@ class Wire(io.RawIOBase):
         return True
 
     def readinto(self, buffer: Any) -> int:
-        if self.budget <= 0:
-            raise _HeadTooLong
+        if self.received >= self.limit:
+            raise _OverLimit
         count = self.sock.recv_into(buffer)
         if self.was_cut:
             raise TimeoutError
-        self.budget -= count
+        self.received += count
         self.ended = not count
         return count
 
@@ -1945,10 +1911,6 @@ class Wire(io.RawIOBase):
     def push(self) -> None:
         data, self._unsent = self._unsent, b""
         self.sock.sendall(data)
-
-    def makefile(self, mode: str) -> IO[bytes]:
-        """What http.client reads one answer from."""
-        return io.BufferedReader(self, MAX_ANSWER)
 
     def close(self) -> None:
         """Readers come and go; only the watchdog closes the socket."""
@@ -2062,44 +2024,6 @@ class Resolver:
             self._pending.pop((host, port)).set_result([(info[0], info[4]) for info in found])
 
 
-class _FinalResponse(http.client.HTTPResponse):
-    """Passes over every interim answer; http.client knows only 100."""
-
-    def begin(self) -> None:
-        super().begin()
-        while 101 < self.status < 200:
-            self.headers = cast(Any, None)
-            super().begin()
-
-
-class _Connection(http.client.HTTPConnection):
-    """http.client, speaking over a wire that is already open."""
-
-    response_class = _FinalResponse
-    auto_open = 0
-
-    def __init__(self, wire: Wire) -> None:
-        super().__init__("unused")
-        self.sock = self.wire = cast(Any, wire)
-        self.idle_since = 0.0
-
-    def ask(
-        self, method: str, target: str, headers: Mapping[str, str], body: bytes | None
-    ) -> http.client.HTTPResponse:
-        """Send a request in one write, and read the head of its answer."""
-        self.wire.budget = MAX_ANSWER_HEAD
-        self.putrequest(method, target, skip_host=True, skip_accept_encoding=True)
-        for name, value in headers.items():
-            self.putheader(name, value)
-        self.endheaders()
-        self.wire.write(body or b"")
-        self.wire.push()
-        response = self.getresponse()
-        if self.wire.ended:
-            raise http.client.IncompleteRead(b"")
-        return response
-
-
 class Answer(NamedTuple):
     status: int
     retry_after: str | None
@@ -2134,6 +2058,78 @@ class Call(urllib.request.Request):
         self.stage = "waiting for the answer"
 
 
+class Connection:
+    """http.client's requests and answers, on a wire that is already open."""
+
+    def __init__(self, wire: Wire) -> None:
+        self.wire = wire
+        self.idle_since = 0.0
+        self.reusable = False
+        self._last: tuple[bytes, Answer] | None = None
+
+    def exchange(self, call: Call) -> Answer:
+        """Many apps answer alike each time, and the same bytes need no second parse."""
+        self.reusable, self.wire.deadline = False, call.deadline
+        first = self._send(call.get_method(), call.selector, call.headers, call.body)
+        if self._last and self._last[0] == first:
+            self.reusable = True
+            return self._last[1]
+        with self._read_head(call.get_method()) as head:
+            body, complete = self._read_body(head, call)
+        answer = Answer(head.status, head.getheader("Retry-After"), body)
+        self.reusable = complete and not head.will_close and head.status >= 200
+        if self.reusable and self.wire.received == len(first):
+            self._last = first, answer
+        return answer
+
+    def tunnel(self, target: str, headers: Mapping[str, str]) -> None:
+        self._send("CONNECT", target, {"Host": target, **headers}, None)
+        with self._read_head("CONNECT") as head:
+            if head.status != 200:
+                raise RequestFailed(f"the proxy answered HTTP {head.status}: check HTTPS_PROXY")
+
+    def makefile(self, mode: str) -> IO[bytes]:
+        """What http.client reads an answer from."""
+        return self._reader
+
+    def _send(self, method: str, target: str, headers: Mapping[str, str], body: bytes | None) -> bytes:
+        """Send a request in one write, and wait for the first bytes of its answer."""
+        writer = http.client.HTTPConnection("", 0)
+        writer.sock = wire = cast(Any, self.wire)
+        writer.putrequest(method, target, skip_host=True, skip_accept_encoding=True)
+        for name, value in headers.items():
+            writer.putheader(name, value)
+        writer.endheaders()
+        wire.write(body or b"")
+        wire.allow(MAX_ANSWER_HEAD)
+        wire.push()
+        self._reader = io.BufferedReader(wire, MAX_ANSWER)
+        return self._reader.peek()
+
+    def _read_head(self, method: str) -> http.client.HTTPResponse:
+        head = http.client.HTTPResponse(cast(Any, self), method=method)
+        head.begin()
+        while 101 < head.status < 200:  # of the interim answers, http.client passes only 100
+            head.headers = cast(Any, None)
+            head.begin()
+        if self.wire.ended:
+            raise http.client.IncompleteRead(b"")
+        return head
+
+    def _read_body(self, head: http.client.HTTPResponse, call: Call) -> tuple[bytes, bool]:
+        """The body, and whether that was all of it."""
+        wire = self.wire
+        if call.limit:
+            wire.limit = wire.received + 2 * call.limit
+            return head.read(call.limit), head.isclosed()
+        wire.limit = MAX_ANSWER
+        wire.deadline = min(call.deadline, time.monotonic() + BODY_GRACE_SECONDS)
+        try:
+            return head.read(MAX_ANSWER // 2), head.isclosed() and not wire.ended
+        except (OSError, ValueError, http.client.HTTPException):
+            return b"", False
+
+
 class Dialer:
     """Opens connections, within a call's deadline."""
 
@@ -2146,7 +2142,7 @@ class Dialer:
     def _tls(self) -> ssl.SSLContext:
         return ssl.create_default_context()
 
-    def dial(self, call: Call) -> _Connection:
+    def dial(self, call: Call) -> Connection:
         url = urllib.parse.urlsplit(call.full_url)
         host, port = url.hostname or "", url.port or (443 if url.scheme == "https" else 80)
         route = self._route(host, port, tls=url.scheme == "https")
@@ -2154,7 +2150,7 @@ class Dialer:
         try:
             if route.tunnel is not None:
                 call.stage = "waiting for the proxy"
-                self._tunnel(wire, f"{host}:{port}", route.tunnel)
+                Connection(wire).tunnel(f"{host}:{port}", route.tunnel)
             if route.tls:
                 call.stage = "in the TLS handshake"
                 with self._tls_lock:
@@ -2164,7 +2160,7 @@ class Dialer:
             self._watchdog.close(wire)
             raise
         call.stage = "waiting for the answer"
-        return _Connection(wire)
+        return Connection(wire)
 
     def _route(self, host: str, port: int, *, tls: bool) -> Route:
         for suffix in sorted(self._routes, key=len, reverse=True):
@@ -2192,12 +2188,6 @@ class Dialer:
                 failure = error
         raise failure
 
-    @staticmethod
-    def _tunnel(wire: Wire, target: str, headers: dict[str, str]) -> None:
-        with _Connection(wire).ask("CONNECT", target, {"Host": target, **headers}, None) as answer:
-            if answer.status != 200:
-                raise RequestFailed(f"the proxy answered HTTP {answer.status}: check HTTPS_PROXY")
-
 
 class KeepAliveHandler(urllib.request.BaseHandler):
     """A urllib handler that keeps one connection a host, and bounds the idle ones."""
@@ -2205,7 +2195,7 @@ class KeepAliveHandler(urllib.request.BaseHandler):
     def __init__(self, connect_to: str) -> None:
         self._watchdog = Watchdog()
         self._dialer = Dialer(connect_to, self._watchdog)
-        self._idle: dict[str, _Connection] = {}  # longest idle first
+        self._idle: dict[str, Connection] = {}  # longest idle first
         self._lock = threading.Lock()
 
     def https_open(self, call: Call) -> Answer:
@@ -2216,8 +2206,7 @@ class KeepAliveHandler(urllib.request.BaseHandler):
                 if (answer := self._exchange(kept, call)).status != 408:
                     return answer
             except (OSError, http.client.BadStatusLine) as error:
-                heard_nothing = kept.wire.budget == MAX_ANSWER_HEAD
-                was_stale = heard_nothing or isinstance(error, http.client.BadStatusLine)
+                was_stale = not kept.wire.received or isinstance(error, http.client.BadStatusLine)
                 if not was_stale or time.monotonic() >= call.deadline:
                     raise
         connection = self._dialer.dial(call)
@@ -2230,37 +2219,16 @@ class KeepAliveHandler(urllib.request.BaseHandler):
 
     http_open = https_open
 
-    def _exchange(self, connection: _Connection, call: Call) -> Answer:
-        connection.wire.deadline, reusable = call.deadline, False
+    def _exchange(self, connection: Connection, call: Call) -> Answer:
         try:
-            with connection.ask(call.get_method(), call.selector, call.headers, call.body) as head:
-                body, complete = self._read_body(head, connection.wire, call)
-            reusable = complete and not head.will_close and head.status >= 200
-            return Answer(
-                head.status, head.getheader("Retry-After") if head.status > 299 else None, body
-            )
+            return connection.exchange(call)
         finally:
-            if reusable:
+            if connection.reusable:
                 self._keep(call.host, connection)
             else:
                 self._watchdog.close(connection.wire)
 
-    @staticmethod
-    def _read_body(head: http.client.HTTPResponse, wire: Wire, call: Call) -> tuple[bytes, bool]:
-        """The body, and whether that was all of it."""
-        if head.length == 0:
-            return b"", True
-        if call.limit:
-            wire.budget = 2 * call.limit
-            return head.read(call.limit), head.isclosed()
-        wire.deadline = min(call.deadline, time.monotonic() + BODY_GRACE_SECONDS)
-        wire.budget = MAX_ANSWER
-        try:
-            return head.read(MAX_ANSWER), head.isclosed() and not wire.ended
-        except (OSError, ValueError, http.client.HTTPException):
-            return b"", False
-
-    def _keep(self, host: str, connection: _Connection) -> None:
+    def _keep(self, host: str, connection: Connection) -> None:
         connection.wire.deadline, connection.idle_since = math.inf, time.monotonic()
         with self._lock:
             surplus = self._idle.pop(host, None)
@@ -2307,7 +2275,7 @@ def _describe_failure(error: Exception, call: Call) -> str:
             return f"connection closed or reset {call.stage}"
         case ssl.SSLError():
             return f"TLS failed ({error.reason}): check that the host serves HTTPS"
-        case _HeadTooLong() | http.client.LineTooLong():
+        case _OverLimit() | http.client.LineTooLong():
             return f"the answer's head did not end within {MAX_ANSWER_HEAD // KIB} KiB"
         case OSError():
             return f"{error.strerror or 'a network error'} while {call.stage}"
@@ -3887,11 +3855,11 @@ class Request(http.server.BaseHTTPRequestHandler):
 
     def handle_one_request(self) -> None:
         self._unread, self._awaits_continue = 0, False
-        self.wire.budget = MAX_HEAD
+        self.wire.allow(MAX_HEAD)
         self.server.wait_on(self.wire, HEAD_SECONDS)
         try:
             super().handle_one_request()
-        except _HeadTooLong:
+        except _OverLimit:
             self.send_error(431, f"the request's head is larger than {MAX_HEAD // KIB} KiB")
 
     def handle_expect_100(self) -> bool:
@@ -3910,7 +3878,7 @@ class Request(http.server.BaseHTTPRequestHandler):
         if self.wire.ended:
             self.close_connection = True
             return
-        self.wire.budget = math.inf
+        self.wire.allow(math.inf)
         self.server.work_on(self.wire)
         reply = self.server.answer(self)
         if self._unread and (self._unread > SMALL_BODY or self._awaits_continue):

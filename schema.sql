@@ -190,5 +190,36 @@ CREATE TABLE activity (
     PRIMARY KEY (hour, app)
 ) WITHOUT ROWID;
 
+-- Inserting here records a turn, in one statement. `posts` is a JSON array of
+-- [event, number, at, duration_ms, status, error, next due_at]. A row is touched only if it is
+-- still in the stint that it was read from, so an outcome in flight revives nothing.
+CREATE VIEW turns (
+    app, stint, revision, standing, failing_since, last_delivered_at, last_failure_at, last_error,
+    hour, delivered, failed, posts
+) AS SELECT 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0 WHERE false;
+
+CREATE TRIGGER record_turn INSTEAD OF INSERT ON turns BEGIN
+    INSERT OR IGNORE INTO attempts
+    SELECT event, json_extract(value, '$[1]'), json_extract(value, '$[2]'),
+           json_extract(value, '$[3]'), json_extract(value, '$[4]'), json_extract(value, '$[5]')
+    FROM json_each(NEW.posts) CROSS JOIN queue
+    ON event = json_extract(value, '$[0]') AND +app = NEW.stint;
+
+    UPDATE queue SET attempts = attempts + 1, rung = rung + 1,
+                     accepted = json_extract(value, '$[5]') IS NULL,
+                     due_at = json_extract(value, '$[6]')
+    FROM json_each(NEW.posts) WHERE event = json_extract(value, '$[0]') AND +app = NEW.stint;
+
+    UPDATE apps SET standing = NEW.standing,
+                    failing_since = iif(revision = NEW.revision, NEW.failing_since, failing_since),
+                    last_delivered_at = NEW.last_delivered_at,
+                    last_failure_at = NEW.last_failure_at,
+                    last_error = NEW.last_error
+    WHERE id = NEW.app;
+
+    INSERT INTO activity VALUES (NEW.hour, NEW.app, NEW.delivered, NEW.failed)
+    ON CONFLICT DO UPDATE SET delivered = delivered + NEW.delivered, failed = failed + NEW.failed;
+END;
+
 -- What the health check writes to prove that it can.
 CREATE TABLE probe (id INTEGER PRIMARY KEY, scratch BLOB);

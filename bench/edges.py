@@ -29,12 +29,12 @@ http {{
 
 
 class Nginx(Scope):
-    """Answers 200 at once, or after `delay` seconds. Each answer differs, as a real app's may."""
+    """Answers 200 at once, or after `delay` seconds. With `ids`, no two answers are alike."""
 
-    def __init__(self, lab: Lab, delay: float = 0) -> None:
+    def __init__(self, lab: Lab, delay: float = 0, ids: bool = False) -> None:
         super().__init__()
         self.port, self._log = free_port(), self.folder / "arrivals.log"
-        answer = "add_header X-Request-Id $request_id; "
+        answer = "add_header X-Request-Id $request_id; " if ids else ""
         answer += f"echo_sleep {delay}; echo ok;" if delay else "return 200 ok;"
         sns = {"sns_path": work.CERTIFICATE_PATH, "sns_pem": lab.sns_certificate}
         config = NGINX.format(port=self.port, pem=lab.certificate, answer=answer, **sns)

@@ -18,6 +18,7 @@ UNSYNCED = [s.HueyUnsynced, s.CeleryUnsynced, s.BullMqUnsynced]
 FASTEST = [s.Ours, s.HueyUnsynced, s.BullMq, s.NoQueue]
 MEASURES = {
     "drain": (throughput.drain, [*QUEUES, *UNSYNCED, s.NoQueue]),
+    "drain-request-ids": (partial(throughput.drain, ids=True), FASTEST),
     "drain-one-app": (partial(throughput.drain, apps=1, rows=10_000), FASTEST),
     "drain-10000-apps": (partial(throughput.drain, apps=10_000, rows=10_000), FASTEST),
     "drain-20ms": (partial(throughput.drain, delay=0.02, rows=1_600), FASTEST),

@@ -12,9 +12,9 @@ from stacks import CARLOS, Ours, Stack
 APPS = work.app_names(32)
 
 
-def drain(lab: Lab, kind: type[Stack], apps: int = 32, delay: float = 0, rows: int = 0) -> dict:
+def drain(lab: Lab, kind: type[Stack], apps: int = 32, rows: int = 0, **answers) -> dict:
     names, rows = work.app_names(apps), lab.sized(rows or kind.rows)
-    with Nginx(lab, delay) as edge, kind(lab, edge.port) as stack:
+    with Nginx(lab, **answers) as edge, kind(lab, edge.port) as stack:
         stack.register(names[:rows])
         stack.fill(work.write_events(stack.folder / "events", names, rows))
         stack.send()
