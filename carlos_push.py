@@ -132,6 +132,7 @@ MAX_NESTING = 64
 MAX_ERRORS = 100  # listed in one result; all of them are counted
 MAX_PAGE = 1000
 
+TIME_SLACK = 0.001  # SES cuts times to the millisecond, and SQLite's JSON to 15 digits
 KEEP_EVENTS = 30 * DAY
 KEEP_SENDS = 3 * DAY
 BATCH_ROWS = 250  # in one transaction, so that no job keeps the database from the others
@@ -149,7 +150,7 @@ class App(NamedTuple):
     revision: int
     path: str | None
     types: list[str] | None
-    owed_since: float | None
+    owed_from: int | None
     suspended_at: float | None
     suspended_why: str | None
     key: int | None
@@ -173,11 +174,6 @@ class App(NamedTuple):
     def flags(self) -> str:
         """How a command names this app."""
         return f"-a {self.account} --app {self.name}"
-
-    @property
-    def owed(self) -> float:
-        """`owed_since`, with room for the rounding of its trip through JSON."""
-        return (self.owed_since or 0) - 0.0001
 
     def host(self, domain: str) -> str:
         return f"{self.name}.{self.account}.{domain}"
@@ -849,10 +845,9 @@ class Documents:
     def __iter__(self) -> Iterator[tuple[int, object]]:
         cursor = self._cursor
         while True:
-            line = cursor.line
             gap = self._skip_gap()
             if self._open_arrays or "[" in gap:
-                yield from self._follow_arrays(gap, line)
+                yield from self._follow_arrays(gap)
             if cursor.at == len(cursor.text):
                 return
             line = cursor.line
@@ -865,6 +860,8 @@ class Documents:
         cursor, marks, indent = self._cursor, [], ""
         while True:
             gap = cast(re.Match[str], self._GAP.match(cursor.text, cursor.at))[0]
+            if "[" in gap and not self._open_arrays:
+                self._array_line = cursor.line + gap.count("\n", 0, gap.index("["))
             cursor.skip(len(gap))
             marks.append(gap.strip())
             indent = (indent[:256] + gap)[-256:]
@@ -874,10 +871,9 @@ class Documents:
             self._indent = len(indent.rpartition("\n")[2])
         return "".join(marks)
 
-    def _follow_arrays(self, gap: str, line: int) -> Iterator[tuple[int, Skipped]]:
+    def _follow_arrays(self, gap: str) -> Iterator[tuple[int, Skipped]]:
         cursor = self._cursor
         if gap.count("]") >= self._open_arrays:
-            self._array_line = cursor.line if cursor.at < len(cursor.text) else line
             self._array_offset, self._array_refused = cursor.offset, False
         self._open_arrays = max(0, self._open_arrays + gap.count("[") - gap.count("]"))
         fault = None
@@ -1037,6 +1033,8 @@ FORMAT_VERSION = 1
 BUSY_SECONDS = 4.0  # twice this, the longest that a shared commit waits, is within SNS's time-out
 UNATTRIBUTED = 0  # in place of an app's id
 
+Place = tuple[float, int]  # where an entry stands in the log: received_at and seq
+
 
 class Holder(NamedTuple):
     """The app that holds an identity, and on what terms."""
@@ -1183,28 +1181,26 @@ class AppTable(_Queries):
     def note_key(self, app: int, key: int | None) -> None:
         self._all("UPDATE apps SET key = ? WHERE id = ?", key, app)
 
-    def hook(self, app: int, path: str, types: list[str] | None, now: float) -> None:
+    def hook(self, app: int, path: str, types: list[str] | None) -> None:
         """Record a hook, and let the app start afresh with it."""
         self._all(
-            "UPDATE apps SET path = ?, types = ?, owed_since = coalesce(owed_since, ?),"
-            " suspended_at = NULL, suspended_why = NULL, failing_since = NULL,"
-            " revision = revision + 1 WHERE id = ?",
-            *(path, types and json.dumps(types), now, app),
+            "UPDATE apps SET path = ?, types = ?, revision = revision + 1,"
+            " owed_from = coalesce(owed_from, (SELECT max(seq) + 1 FROM events), 0),"
+            " suspended_at = NULL, suspended_why = NULL, failing_since = NULL WHERE id = ?",
+            *(path, types and json.dumps(types), app),
         )
 
     def unhook(self, app: int) -> None:
         self._all(
-            "UPDATE apps SET path = NULL, types = NULL, owed_since = NULL, suspended_at = NULL,"
+            "UPDATE apps SET path = NULL, types = NULL, owed_from = NULL, suspended_at = NULL,"
             " suspended_why = NULL, failing_since = NULL WHERE id = ?",
             app,
         )
         self.give_up(app)
 
-    def owe(self, app: int, since: float) -> None:
-        self._all(
-            "UPDATE apps SET owed_since = min(owed_since, ?), revision = revision + 1 WHERE id = ?",
-            *(since, app),
-        )
+    def owe(self, app: int, event: int) -> None:
+        sql = "UPDATE apps SET owed_from = min(owed_from, ?), revision = revision + 1 WHERE id = ?"
+        self._all(sql, event, app)
 
     def suspend(self, app: App) -> bool:
         """Suspend an app, unless it has changed since `app` was read."""
@@ -1353,12 +1349,11 @@ class LogTable(_Queries):
         self._run("DELETE" + whose, values)
         return moved
 
-    def place(self, app: int, event_id: str) -> tuple[float, int] | None:
-        """Where an event stands in the log's order."""
+    def place(self, app: int, event_id: str) -> Place | None:
         sql = "SELECT received_at, seq FROM events WHERE id = ? AND app = ?"
         return next(iter(self._all(sql, event_id, app)), None)
 
-    def find(self, app: int, wanted: LogFilter, before: tuple[float, int], limit: int) -> list[int]:
+    def find(self, app: int, wanted: LogFilter, before: Place, limit: int) -> list[int]:
         starts = (wanted.id, self._BY_ID), (wanted.message, self._BY_MESSAGE)
         start = next((sql for value, sql in starts if value is not None), None)
         start = start or (self._BY_TYPE if wanted.to is None else self._BY_RECIPIENT)
@@ -1384,14 +1379,17 @@ class LogTable(_Queries):
         sql = "SELECT at, duration_ms, status, error FROM attempts WHERE event = ? ORDER BY number"
         return self._all(sql, event)
 
-    def oldest_first(self, app: App, after: tuple[float, int], last: int) -> list[Any]:
-        """The next batch of places of the app's pushed types, among entries up to `last`."""
+    def oldest_first(self, app: App, after: Place, among: range) -> list[Place]:
+        """The next batch of the app's entries of pushed types, with numbers `among` these."""
         return self._all(
             "SELECT received_at, seq FROM events WHERE app = ?"
             " AND type IN (SELECT value FROM json_each(?)) AND (received_at, seq) > (?, ?)"
-            " AND +seq <= ? ORDER BY received_at, seq LIMIT ?",
-            *(app.id, json.dumps(app.types or TYPES), *after, last, BATCH_ROWS),
+            " AND +seq >= ? AND +seq < ? ORDER BY received_at, seq LIMIT ?",
+            *(app.id, json.dumps(app.types or TYPES), *after, among.start, among.stop, BATCH_ROWS),
         )
+
+    def type_of(self, event: int) -> str:
+        return cast(str, self._one("SELECT type FROM events WHERE seq = ?", event))
 
     def last(self) -> int:
         return cast(int, self._one("SELECT max(seq) FROM events") or 0)
@@ -1400,9 +1398,9 @@ class LogTable(_Queries):
         """How many events an app is owed and has not accepted, and when the first came."""
         (found,) = self._all(
             "SELECT count(*), min(received_at) FROM events e LEFT JOIN queue ON event = seq"
-            " WHERE e.app = ? AND type IN (SELECT value FROM json_each(?)) AND received_at >= ?"
+            " WHERE e.app = ? AND type IN (SELECT value FROM json_each(?)) AND +seq >= ?"
             " AND accepted IS NOT 1",
-            *(app.id, json.dumps(app.types or TYPES), app.owed),
+            *(app.id, json.dumps(app.types or TYPES), app.owed_from),
         )
         return cast(tuple[int, float | None], found)
 
@@ -1445,14 +1443,14 @@ class QueueTable(_Queries):
             (json.dumps(events), stint, accepted_too, now),
         ).rowcount
 
-    def due_apps(self, by: float) -> list[Due]:
-        """The pass: from the apps with a hook, one seek each."""
+    def due_apps(self, now: float, by: float) -> list[Due]:
+        """The pass: from the apps with a hook, one seek each. Any already due are `at` 0."""
         found = self._one(
-            "SELECT json_group_array(json_array(id, standing, revision, at)) FROM ("
+            "SELECT json_group_array(json_array(id, standing, revision, at * (at > ?))) FROM ("
             " SELECT id, standing, revision,"
             "  (SELECT min(due_at) FROM queue WHERE app = stint AND due_at <= ?) AS at"
             " FROM apps WHERE sending LIMIT -1) WHERE at IS NOT NULL",
-            by,
+            *(now, by),
         )
         return [Due(*due) for due in json.loads(found)]
 
@@ -1749,7 +1747,7 @@ class Store:
                     f"{self.path} is from a newer version (format {version}; this one reads "
                     f"{FORMAT_VERSION}): upgrade carlos-push"
                 )
-            db.execute("PRAGMA cache_size = -256")
+            db.execute("PRAGMA cache_size = -768")
             unless_kept.pop_all()
         return Tables(db)
 
@@ -2092,7 +2090,9 @@ class Connection:
         """What http.client reads an answer from."""
         return self._reader
 
-    def _send(self, method: str, target: str, headers: Mapping[str, str], body: bytes | None) -> bytes:
+    def _send(
+        self, method: str, target: str, headers: Mapping[str, str], body: bytes | None
+    ) -> bytes:
         """Send a request in one write, and wait for the first bytes of its answer."""
         writer = http.client.HTTPConnection("", 0)
         writer.sock = wire = cast(Any, self.wire)
@@ -2355,7 +2355,7 @@ def next_due(row: Row, attempt: Attempt, now: float) -> float | None:
     """When a row is due again; None once it is delivered or has run out of ladder."""
     if attempt.error is None or row.rung >= len(LADDER):
         return None
-    return now + max(LADDER[row.rung] * random.uniform(0.9, 1), attempt.retry_after)
+    return now + max(LADDER[row.rung] * random.uniform(0.9, 1), attempt.retry_after) - TIME_SLACK
 
 
 def judge(app: App, attempts: list[Attempt]) -> App:
@@ -2366,12 +2366,12 @@ def judge(app: App, attempts: list[Attempt]) -> App:
         app = app._replace(standing=standing, failing_since=None, last_delivered_at=accepted[-1].at)
     if last.error is None:
         return app
-    unbroken = 0 <= last.at - (app.last_failure_at or 0) + 1 <= LONGEST_GAP + 1
+    unbroken = -1 <= last.at - (app.last_failure_at or 0) <= LONGEST_GAP + TIME_SLACK
     since = app.failing_since if app.failing_since is not None and unbroken else last.at
     app = app._replace(
         standing="doubtful", failing_since=since, last_failure_at=last.at, last_error=last.error
     )
-    if last.at - since < SUSPEND_AFTER:
+    if last.at - since < SUSPEND_AFTER - TIME_SLACK:
         return app
     why = f"every POST has failed for 24 h, since {iso(since)}; the last: {last.error}"
     return app._replace(suspended_at=last.at, suspended_why=why)
@@ -2660,8 +2660,8 @@ class Sender:
         with self._one_caller:
             for thread in self._threads:
                 thread.join()
-            self._pool.shutdown()
             self._resign()
+            self._pool.shutdown()
 
     def wake(self, apps: Iterable[Due]) -> None:
         if self._lock:
@@ -2684,14 +2684,10 @@ class Sender:
                     self._prune()
                 while self._drain_once():
                     pass
-            except KeyboardInterrupt:
-                self._courier.stopping.set()
-                raise
             finally:
-                self._settle()
-                self._rota.barred = None
                 if not self._threads:
                     self._resign()
+                self._rota.barred = None
             if self._crash:
                 raise self._crash
             return SendResult(self._delivered, self._failed)
@@ -2712,9 +2708,13 @@ class Sender:
             return self.leading
 
     def _resign(self) -> None:
+        """Start no more turns, and keep the lock until those under way have ended."""
         lock, self._lock = self._lock, None
-        if lock:
-            lock.close()
+        try:
+            self._settle()
+        finally:
+            if lock:
+                lock.close()
 
     def _repeat(self, name: str, job: Callable[[], None]) -> None:
         """Run a job on every tick, whatever it raises. One fault is logged once."""
@@ -2752,7 +2752,7 @@ class Sender:
             with self._store.write(durable=False) as tables:
                 tables.queue.redate(self._clock(), LADDER[-1])
         with self._store.read() as tables:
-            due = tables.queue.due_apps(self._clock() + PASS_SECONDS)
+            due = tables.queue.due_apps(self._clock(), self._clock() + PASS_SECONDS)
         self.wake(due)
         return misdated
 
@@ -2762,7 +2762,8 @@ class Sender:
             self._store.in_batches(lambda t: t.log.prune(self._clock()) and not stopping.is_set())
 
     def _fill(self) -> None:
-        while not self._courier.stopping.is_set() and (app := self._rota.take()) is not None:
+        active = self.leading and not self._courier.stopping.is_set()
+        while active and (app := self._rota.take()) is not None:
             try:
                 self._pool.submit(self._work, app)
             except RuntimeError:  # the interpreter is exiting, or has no thread to give
@@ -2914,8 +2915,7 @@ def attribute(event: Event, holder: Holder | None) -> App | str:
         return f"no app holds the identity {event.caller}"
     if holder.aws_account not in (None, event.aws_account):
         return f"the identity {event.caller} is held for another AWS account"
-    # SES's times are cut to the millisecond.
-    if holder.since is not None and (event.sent_at or 0) + 0.001 < holder.since:
+    if holder.since is not None and (event.sent_at or 0) + TIME_SLACK < holder.since:
         return f"the mail was sent before the identity {event.caller} changed hands"
     return holder.app
 
@@ -3485,7 +3485,7 @@ class _Push(_Core):
             key = self._deliver_key(account, app, "the push is unchanged")
             with self._editing(account, app) as (tables, was):
                 self._note_key(tables, was, key)
-                tables.apps.hook(was.id, path, was.types if types is None else wanted, self.clock())
+                tables.apps.hook(was.id, path, was.types if types is None else wanted)
         return self._hooked(was)
 
     def disable_push(self, account: str, app: str) -> PushStatus:
@@ -3520,34 +3520,31 @@ class _Push(_Core):
         """Queue logged events that the app has not accepted (or `all`), and count them."""
         if (since is None) == (id is None) or not isinstance(all, bool):
             raise Refused("replay takes either since or id, and all as true or false")
-        if id is None:
-            return self._replay_since(account, app, parse_since(since, self.clock()), all)
-        with self._editing(account, app) as (tables, found):
-            wanted = LogFilter(id=printable(id))
-            if not (place := tables.log.place(found.id, printable(id))):
-                raise Refused(
-                    f"{found} has no event {quoted(id)}: see `email events {found.flags}`"
-                )
-            kinds = (wanted._replace(type=kind) for kind in found.types or TYPES)
-            let_in = any(tables.log.find(found.id, kind, (math.inf, 0), 1) for kind in kinds)
-            queued = self._requeue(tables, found, [place] if let_in else [], all)
-        self._wake(found)
-        return queued
+        if id is not None:
+            return self._replay_one(account, app, printable(id), all)
+        return self._replay_since(account, app, parse_since(since, self.clock()), all)
 
     def resume(self) -> list[Json]:
         """Lift every live app's suspension, and replay what it missed."""
         with self._store.read() as tables:
             apps = [a for a in tables.apps.of(None) if a.state == "suspended" and not a.trashed_at]
         resumed = []
-        for listed in apps:
+        for app in apps:
             with suppress(NotFound, Refused):  # it was changed meanwhile
-                with self._editing(listed.account, listed.name) as (tables, app):
-                    if app.state != "suspended" or app.path is None:
-                        continue
-                    tables.apps.hook(app.id, app.path, app.types, self.clock())
-                queued = self._replay_since(app.account, app.name, app.owed, False)
+                queued = self._resume(app.account, app.name)
                 resumed.append({"account": app.account, "app": app.name, "queued": queued})
         return resumed
+
+    def _resume(self, account: str, name: str) -> int:
+        with self._editing(account, name) as (tables, app):
+            if app.path is None:
+                raise Refused(self._not_on(app))
+            tables.apps.hook(app.id, app.path, app.types)
+        with self._store.read() as tables:
+            _, since = tables.log.missed(app)
+        if since is None:
+            return 0
+        return self._replay_since(account, name, since, False, first=app.owed_from or 0)
 
     def _status(self, tables: Tables, app: App) -> PushStatus:
         seeds = {key: seed for key, seed, _ in tables.secrets.signing_keys()}
@@ -3581,7 +3578,7 @@ class _Push(_Core):
             if was.state != "suspended":
                 return status
             count, first = tables.log.missed(app)
-        return status._replace(missed={"events": count, "since": first and iso(first - 0.001)})
+        return status._replace(missed={"events": count, "since": first and iso(first - TIME_SLACK)})
 
     def _wake(self, app: App) -> None:
         """After a change that raised the app's revision."""
@@ -3592,17 +3589,29 @@ class _Push(_Core):
         command = f"email events push {app.flags} --path {shlex.quote(app.path or '/PATH')}"
         return f"the push for {app} is {app.state}: run `{command}` first"
 
-    def _requeue(self, tables: Tables, app: App, places: list[Any], accepted_too: bool) -> int:
+    def _requeue(self, tables: Tables, app: App, events: list[int], accepted_too: bool) -> int:
         if app.state != "on":
             raise Refused(self._not_on(app))
-        events = [event for _, event in places]
         if queued := tables.queue.add_again(events, app.stint, accepted_too, self.clock()):
-            tables.apps.owe(app.id, places[0][0])
+            tables.apps.owe(app.id, min(events))
         return queued
 
-    def _replay_since(self, account: str, name: str, since: float, accepted_too: bool) -> int:
+    def _replay_one(self, account: str, name: str, event_id: str, accepted_too: bool) -> int:
+        with self._editing(account, name) as (tables, app):
+            if not (place := tables.log.place(app.id, event_id)):
+                command = f"email events {app.flags}"
+                raise Refused(f"{app} has no event {quoted(event_id)}: see `{command}`")
+            pushed = tables.log.type_of(place[1]) in (app.types or TYPES)
+            queued = self._requeue(tables, app, [place[1]] if pushed else [], accepted_too)
+        if queued:
+            self._wake(app)
+        return queued
+
+    def _replay_since(
+        self, account: str, name: str, since: float, accepted_too: bool, first: int = 0
+    ) -> int:
         with self._store.read() as tables:
-            app, last = self._find(tables, account, name), tables.log.last()
+            app, among = self._find(tables, account, name), range(first, tables.log.last() + 1)
         queued, after = 0, (since, 0)
 
         def replay_some(tables: Tables) -> bool:
@@ -3610,8 +3619,8 @@ class _Push(_Core):
             current = self._find(tables, account, name)
             if current.id != app.id:
                 raise NotFound(f"{app} was replaced during the replay: run it again")
-            places = tables.log.oldest_first(current, after, last)
-            queued += self._requeue(tables, current, places, accepted_too)
+            places = tables.log.oldest_first(current, after, among)
+            queued += self._requeue(tables, current, [event for _, event in places], accepted_too)
             after = places[-1] if places else after
             return bool(places)
 
@@ -3668,7 +3677,7 @@ class _Secrets(_Core):
             raise Refused(f"the {role} role takes {'no' if account else 'an'} --account")
         token = Token(f"tok_{os.urandom(6).hex()}", role, account, self.clock())
         secret = f"{token.id}_{os.urandom(32).hex()}"
-        with self._locked(*filter(None, [account])), self._store.write() as tables:
+        with self._locked(*([] if account is None else [account])), self._store.write() as tables:
             tables.secrets.add_token(token, self._digest(secret))
         return secret
 
@@ -3901,7 +3910,7 @@ class Request(http.server.BaseHTTPRequestHandler):
             raise Rejection(411, "chunked bodies are not read: send a Content-Length")
         if len(lengths) > 1 or not re.fullmatch(r"[0-9]{1,30}", length := lengths.pop().strip()):
             raise Rejection(400, "Content-Length must be one whole number")
-        self._unread = int(length)
+        self._unread = self.length = int(length)
 
     @contextmanager
     def body(self, limit: int) -> Iterator[IO[bytes]]:
@@ -4435,8 +4444,10 @@ class Doors:
             if "limit" in given:
                 given["limit"] = whole_number(given["limit"])
         elif door.fields:
-            with request.body(SMALL_BODY) as file:
-                given = json_object(file)
+            given = None
+            if 0 < request.length <= SMALL_BODY or request.length > MAX_DOCUMENT:
+                with request.body(MAX_DOCUMENT) as file:
+                    given = json_object(file)
         if given is None or not set(given) <= set(door.fields):
             raise Refused(
                 f"send {'a query' if query else 'a JSON object'} of only {', '.join(door.fields)}"
@@ -4891,7 +4902,17 @@ def until_stopped() -> Iterator[None]:
             return
 
 
+def allow_more_files() -> None:
+    """The usual soft limit, 1,024, is too few for every connection to have a body on disk."""
+    import resource  # here, so that `verify` can be imported where there is none
+
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(4096, hard % 2**63)), hard))
+
+
 def run_serve(run: Invocation) -> Report:
+    allow_more_files()
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
     sys.setswitchinterval(0.001)  # a thread that is parsing must not keep the others waiting
     console, options = run.console, run.options

@@ -38,7 +38,7 @@ CREATE TABLE apps (
     -- The hook.
     path              TEXT,     -- NULL: the push is off
     types             TEXT,     -- a JSON array; NULL: every type
-    owed_since        REAL,     -- the app is owed every event received from then on
+    owed_from         INTEGER,  -- the app is owed every event from this `seq` on
     suspended_at      REAL,
     suspended_why     TEXT,
     key               INTEGER,  -- the key in the app's config, until its removal succeeds
@@ -61,7 +61,7 @@ CREATE TABLE apps (
 -- An app as one JSON value, in the order of the `App` record's fields.
 CREATE VIEW app_records AS
 SELECT *, json_array(
-    id, account, name, trashed_at, stint, revision, path, json(types), owed_since,
+    id, account, name, trashed_at, stint, revision, path, json(types), owed_from,
     suspended_at, suspended_why, key, leftover_key, standing, failing_since,
     last_delivered_at, last_failure_at, last_error
 ) AS record

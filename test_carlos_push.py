@@ -1,0 +1,2997 @@
+"""Tests, in the order of carlos_push.py's sections: real files, sockets, TLS and processes."""
+
+import base64
+import codecs
+import contextlib
+import http.client
+import http.server
+import io
+import itertools
+import json
+import logging
+import os
+import pty
+import random
+import re
+import resource
+import shlex
+import shutil
+import signal
+import socket
+import sqlite3
+import ssl
+import struct
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from datetime import UTC, datetime, timedelta
+from email.utils import formatdate
+from pathlib import Path
+from types import SimpleNamespace
+from urllib.parse import unquote, urlsplit
+
+import boto3
+import pytest
+import trustme
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec, ed25519, padding, rsa
+from hypothesis import HealthCheck, given, settings, stateful
+from hypothesis import strategies as st
+from moto.server import ThreadedMotoServer
+from prometheus_client.parser import text_string_to_metric_families
+
+import carlos_push as cp
+from carlos_push import DAY, HOUR, MIB, CarlosError, Console, EnvDir, InvalidSignature, verify
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=HealthCheck
+)
+settings.load_profile("seeded")
+
+# ==================================================================================================
+# Fixtures
+# ==================================================================================================
+
+ROOT = Path(__file__).resolve().parent
+SCRIPT = [sys.executable, str(ROOT / "carlos_push.py")]
+DOMAIN = "apps.example"
+SNS_HOST = "sns.eu-west-1.amazonaws.com"
+TOPIC = "arn:aws:sns:eu-west-1:123456789012:ses"
+START = 1_800_000_000.0
+APP = ("acme", "shop")
+HOST = "shop.acme.apps.example"
+P = "/api/cli/apps/acme/shop/email/events"
+OK = b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\nok"
+
+_serial = itertools.count()
+
+
+def until(condition, seconds=10):
+    """Wait for another thread or process. The limit only ends a test that has already failed."""
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.005)
+    return value
+
+
+class Clock:
+    def __init__(self):
+        self.now = START
+
+    def __call__(self):
+        return self.now
+
+
+def ses(kind="Bounce", caller="shop", *, message=None, to="jo@example.com", sent=START, **detail):
+    """A configuration-set event."""
+    recipients = {
+        "Delivery": {"recipients": [to]},
+        "Bounce": {"bouncedRecipients": [{"emailAddress": to}], "bounceType": "Permanent"},
+        "Complaint": {"complainedRecipients": [{"emailAddress": to}]},
+        "DeliveryDelay": {"delayedRecipients": [{"emailAddress": to}]},
+    }
+    own = recipients[kind] | {"timestamp": "2027-01-15T09:30:00.123Z"} if kind in recipients else {}
+    tags = {"ses:configuration-set": ["all"], "booking": ["4711"]}
+    mail = {
+        "timestamp": cp.iso(sent),
+        "messageId": message or f"mail-{next(_serial)}",
+        "sendingAccountId": "123456789012",
+        "destination": [to, "other@example.com"],
+        "tags": tags | ({"ses:caller-identity": [caller]} if caller else {}),
+    }
+    return {"eventType": kind, "mail": mail, kind[0].lower() + kind[1:]: own | detail}
+
+
+def twin(event):
+    """The same occurrence as an identity notification."""
+    other = json.loads(json.dumps(event))
+    other["notificationType"] = other.pop("eventType")
+    other["mail"]["callerIdentity"] = other["mail"].pop("tags")["ses:caller-identity"][0]
+    return other
+
+
+def many(count, caller="shop"):
+    return [ses(caller=caller) for _ in range(count)]
+
+
+def lines(events):
+    return "".join(json.dumps(event) + "\n" for event in events)
+
+
+def counts(result):
+    return {name: value for name, value in result._asdict().items() if value and name != "errors"}
+
+
+def tally(status):
+    return status.queued, status.delivered, status.given_up
+
+
+def http_answer(status, *headers):
+    return "\r\n".join([f"HTTP/1.1 {status} X", "Content-Length: 0", *headers, "", ""]).encode()
+
+
+class Keys:
+    """A provisioner in memory. `before` runs ahead of each change, to fail it or to race it."""
+
+    def __init__(self):
+        self.values, self.calls = {}, []
+        self.before = lambda *call: None
+
+    def set(self, account, app, name, value):
+        self._note("set", account, app, name)
+        self.values[account, app] = value
+
+    def unset(self, account, app, name):
+        self._note("unset", account, app, name)
+        self.values.pop((account, app), None)
+
+    def _note(self, verb, account, app, name):
+        assert name == "CARLOS_MAIL_EVENTS_KEY"
+        self.calls.append((verb, account, app))
+        self.before(verb, account, app)
+
+    def fail(self, verb, app=None):
+        def before(*call):
+            if call[0] == verb and app in (None, call[2]):
+                raise OSError("the vault is sealed")
+
+        self.before = before
+
+    def mend(self):
+        self.before = lambda *call: None
+
+
+class Edge(http.server.ThreadingHTTPServer):
+    """A TLS server for every app, and for SNS. `answers` holds bytes or a function, by app."""
+
+    request_queue_size = 128
+
+    def __init__(self, context):
+        super().__init__(("127.0.0.1", 0), EdgeHandler)
+        self.context, self.answers, self.posts, self.gets = context, {}, [], []
+        self.connections, self.open = 0, set()
+        self.release = threading.Event()
+        self.connect_to = ",".join(f"{h}=127.0.0.1:{self.server_port}" for h in (DOMAIN, SNS_HOST))
+        threading.Thread(target=self.serve_forever, args=(0.005,), daemon=True).start()
+
+    def finish_request(self, request, address):
+        self.connections += 1
+        with contextlib.suppress(OSError), self.context.wrap_socket(request, True) as secure:
+            self.open.add(secure)
+            try:
+                EdgeHandler(secure, address, self)
+            finally:
+                self.open.discard(secure)
+
+    def __exit__(self, *_):
+        self.release.set()
+        self.shutdown()
+        self.server_close()
+
+    def hold(self, handler, answer=OK):
+        """An answer that waits for `release`."""
+        self.release.wait(30)
+        return answer
+
+    def to(self, app):
+        return [post for post in self.posts if post.host.startswith(app + ".")]
+
+
+class EdgeHandler(http.server.BaseHTTPRequestHandler):
+    protocol_version, disable_nagle_algorithm = "HTTP/1.1", True
+
+    def do_POST(self):
+        body = self.rfile.read(length := int(self.headers["Content-Length"]))
+        if len(body) == length:
+            where = {"host": self.headers["Host"], "path": self.path, "headers": self.headers}
+            self.server.posts.append(SimpleNamespace(body=body, event=json.loads(body), **where))
+            self._answer()
+
+    def do_GET(self):
+        self.server.gets.append(self.path)
+        self._answer()
+
+    def _answer(self):
+        answer = self.server.answers.get(self.headers["Host"].partition(".")[0], OK)
+        answer = answer(self) if callable(answer) else answer
+        self.close_connection = answer is None
+        self.wfile.write(answer or b"")
+
+    def log_message(self, *_):
+        pass
+
+
+class Authority:
+    def __init__(self, folder):
+        self._ca, self.file = trustme.CA(), str(folder / "ca.pem")
+        self._ca.cert_pem.write_to_path(self.file)
+        self.context = self.context_for(f"*.acme.{DOMAIN}", f"*.beta.{DOMAIN}", SNS_HOST)
+
+    def context_for(self, *hosts):
+        context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+        self._ca.issue_cert(*hosts).configure_cert(context)
+        return context
+
+
+def self_signed(key):
+    name, now = x509.Name.from_rfc4514_string("CN=sns"), datetime.now(UTC)
+    builder = x509.CertificateBuilder(name, name, key.public_key(), 7, now, now + timedelta(1))
+    return builder.sign(key, hashes.SHA256()).public_bytes(serialization.Encoding.PEM)
+
+
+class Sns:
+    """Signs envelopes with the `cryptography` package."""
+
+    CERTIFICATE = f"/SimpleNotificationService-{'a' * 32}.pem"
+
+    def __init__(self):
+        self.key = rsa.generate_private_key(65537, 2048)
+        self.pem = self_signed(self.key)
+        self.answer = b"HTTP/1.1 200 OK\r\nContent-Length: %d\r\n\r\n%b" % (len(self.pem), self.pem)
+
+    def envelope(self, message, version="1", **changes):
+        fields = {
+            "Type": "Notification",
+            "Message": message if isinstance(message, str) else json.dumps(message) + "\n",
+            "MessageId": f"sns-{next(_serial)}",
+            "Timestamp": "2027-01-15T09:30:01.000Z",
+            "TopicArn": TOPIC,
+            "SigningCertURL": f"https://{SNS_HOST}{self.CERTIFICATE}",
+        } | changes
+        signed = sorted(n for n, v in fields.items() if n != "SigningCertURL" and v is not None)
+        text = "".join(f"{name}\n{fields[name]}\n" for name in signed).encode()
+        digest = hashes.SHA1() if version == "1" else hashes.SHA256()
+        signature = base64.b64encode(self.key.sign(text, padding.PKCS1v15(), digest)).decode()
+        unsubscribe = f"https://{SNS_HOST}/?Action=Unsubscribe&SubscriptionArn=secret"
+        unsigned = {"SignatureVersion": version, "Signature": signature}
+        return fields | unsigned | {"UnsubscribeURL": unsubscribe}
+
+    def confirmation(self, kind="SubscriptionConfirmation", **changes):
+        url = f"https://{SNS_HOST}/?Action=ConfirmSubscription&Token=t"
+        return self.envelope(
+            "Visit.", **{"Type": kind, "Token": "t", "SubscribeURL": url} | changes
+        )
+
+
+@pytest.fixture(scope="session", autouse=True)
+def authority(tmp_path_factory):
+    authority = Authority(tmp_path_factory.mktemp("tls"))
+    with pytest.MonkeyPatch.context() as patch:
+        for name in list(os.environ):
+            if name.startswith("CARLOS_") or name.lower().endswith("_proxy"):
+                patch.delenv(name)
+        patch.setenv("SSL_CERT_FILE", authority.file)
+        yield authority
+
+
+@pytest.fixture(scope="session")
+def sns():
+    return Sns()
+
+
+class World:
+    """A console with the app acme/shop, whose identity is `shop`, and an edge for it."""
+
+    def __init__(self, folder, authority):
+        self.folder, self.db = folder, folder / "carlos.db"
+        self.cleanup = contextlib.ExitStack()
+        self.edge = self.cleanup.enter_context(Edge(authority.context))
+        self.clock, self.keys = Clock(), Keys()
+        self.env = {
+            "CARLOS_DB": str(self.db),
+            "CARLOS_APPS_DOMAIN": DOMAIN,
+            "CARLOS_CONFIG_DIR": str(folder / "config"),
+            "CARLOS_CONNECT_TO": self.edge.connect_to,
+            "CARLOS_SNS_TOPICS": TOPIC,
+        }
+        self.console = self.open()
+        self.console.create_account("acme")
+        self.add_app("shop")
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.edge.release.set()
+        self.cleanup.close()
+
+    def open(self, **changes):
+        """Another console on the file, with its own connections, as another process has."""
+        options = {"apps_domain": DOMAIN, "provisioner": self.keys, "clock": self.clock}
+        options |= {"connect_to": self.edge.connect_to} | changes
+        return self.cleanup.enter_context(Console(self.db, **options))
+
+    def add_app(self, name, account="acme"):
+        self.console.create_app(account, name)
+        self.console.add_identity(account, name, name)
+        self.console.enable_push(account, name, "/mail/events")
+
+    def status(self, app="shop", account="acme"):
+        return self.console.push_status(account, app)
+
+    def log(self, app="shop", **filters):
+        return self.console.events("acme", app, **filters).events
+
+    def later(self, seconds):
+        self.clock.now += seconds
+        return self.console.send_due()
+
+    def suspend(self, app="shop"):
+        """Fail for 24 h, with three events."""
+        self.edge.answers[app] = http_answer(500)
+        for seconds in 20, 12 * HOUR, 12 * HOUR:
+            self.console.ingest(ses(caller=app))
+            self.later(seconds)
+        assert self.status(app).state == "suspended"
+        del self.edge.answers[app]
+
+    def sql(self, query, *values):
+        with contextlib.closing(sqlite3.connect(self.db)) as db, db:
+            return db.execute(query, values).fetchall()
+
+    def dump(self):
+        with contextlib.closing(sqlite3.connect(self.db)) as db:
+            return list(db.iterdump())
+
+    def serve(self, console=None):
+        server = cp.Server(("127.0.0.1", 0), cp.Doors(console or self.console, [TOPIC]))
+        return Caller(self.cleanup.enter_context(server).url)
+
+    def spawn(self, *arguments, **options):
+        options = {"stdout": subprocess.PIPE, "text": True, "env": os.environ | self.env} | options
+        child = self.cleanup.enter_context(subprocess.Popen([*SCRIPT, *arguments], **options))
+        self.cleanup.callback(child.kill)
+        return child
+
+    def daemon(self, **options):
+        """A --serve process, on the real clock."""
+        with (self.folder / "daemon.log").open("a") as log:
+            child = self.spawn("--serve", "--listen", "127.0.0.1:0", stderr=log, **options)
+        ready = re.fullmatch(r"listening on (http://127.0.0.1:\d+)\n", child.stdout.readline())
+        child.door = Caller(ready[1])
+        return child
+
+    def daemon_log(self):
+        return (self.folder / "daemon.log").read_text()
+
+
+class Caller:
+    def __init__(self, url):
+        self.url, self.address = url, ("127.0.0.1", urlsplit(url).port)
+
+    def __call__(self, method, path, body=None, token=None, basic=False):
+        headers = {"Authorization": f"Bearer {token}"} if token else {}
+        if basic:
+            headers["Authorization"] = "Basic " + base64.b64encode(f"u:{token}".encode()).decode()
+        body = json.dumps(body) if isinstance(body, dict | list) else body
+        with contextlib.closing(http.client.HTTPConnection(*self.address, timeout=20)) as link:
+            link.request(method, path, body, headers)
+            answer = link.getresponse()
+            answer.text = answer.read().decode()
+        answer.json = json.loads(answer.text) if answer.text.startswith("{") else None
+        return answer
+
+    def intake(self, body, token=None, **how):
+        return self("POST", "/intake/ses", body, token, **how)
+
+    def connect(self, first_bytes=b""):
+        sock = socket.create_connection(self.address, 10)
+        sock.sendall(first_bytes)
+        return sock
+
+    def statuses(self, raw):
+        """The status of each answer to some raw bytes."""
+        with self.connect(raw) as sock, sock.makefile("rb") as answers:
+            sock.shutdown(socket.SHUT_WR)
+            return list(map(int, re.findall(rb"HTTP/1.1 (\d+)", answers.read())))
+
+
+@pytest.fixture
+def w(tmp_path, authority):
+    with World(tmp_path, authority) as world:
+        yield world
+
+
+@pytest.fixture
+def live(w):
+    """The world on the real clock, for sharing with commands and daemons."""
+    w.console = w.open(clock=time.time)
+    return w
+
+
+@pytest.fixture
+def cli(live, monkeypatch, capfd):
+    """Runs a command line in this process."""
+    for name, value in live.env.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.chdir(live.folder)
+
+    def run(line, status=0):
+        capfd.readouterr()
+        try:
+            code = cp.main(shlex.split(line))
+        except SystemExit as stop:
+            code = stop.code
+        out, err = capfd.readouterr()
+        assert code == status, err
+        return SimpleNamespace(out=out, err=err, json=json.loads(out) if "--json" in line else None)
+
+    return run
+
+
+def metric_values(text):
+    samples = (s for family in text_string_to_metric_families(text) for s in family.samples)
+    return {(s.name.removeprefix("carlos_"), *s.labels.values()): s.value for s in samples}
+
+
+def strictly(body):
+    """Parse as the least forgiving receiver would."""
+    value = json.loads(body.decode(), parse_constant=pytest.fail)
+    json.dumps(value, ensure_ascii=False, allow_nan=False).encode()
+    return value
+
+
+# ==================================================================================================
+# 2. Names and paths
+# ==================================================================================================
+
+
+@pytest.mark.parametrize("name", ["", "A", "-a", "a-", "a.b", "a_b", "a" * 64, "é", "a\n", "..", 1])
+def test_bad_names_are_refused(name):
+    with pytest.raises(CarlosError, match="not a valid app name"):
+        cp.check_name("app", name)
+
+
+@pytest.mark.parametrize("path", ["/", "/a/b.c", "/a?x=1&y=../z", "/%41", "/...", "/" + "a" * 1023])
+def test_good_paths(path):
+    assert cp.check_path(path) == path
+
+
+@pytest.mark.parametrize(
+    "path",
+    [
+        *("", "a", "//a", "/a//b", "/.", "/a/../b", "/%2e%2E/", "/a/.%2e?x", "/a%2f..%2fb", "/a b"),
+        *("/a\\b", "/a#", "/a;b", "/@a", "/é", "/a\r\nX: y", "/\x7f", "/" + "a" * 1024, None),
+    ],
+)
+def test_bad_paths_are_refused(path):
+    with pytest.raises(CarlosError, match="must"):
+        cp.check_path(path)
+
+
+@settings(max_examples=300)
+@given(st.lists(st.sampled_from([*"/.a?@:#\\; \n", "%2e", "%2F", "é"]), max_size=8).map("".join))
+def test_an_accepted_path_stays_on_its_host_and_in_its_folder(rest):
+    with contextlib.suppress(CarlosError):
+        url = urlsplit(f"https://{HOST}{cp.check_path('/' + rest)}")
+        assert (url.netloc, url.fragment) == (HOST, "")
+        assert not {".", ".."} & set(unquote(url.path).split("/"))
+        assert re.fullmatch(r"[!-~]+", url.geturl())
+
+
+def test_since_takes_ages_dates_and_times():
+    assert [START - cp.parse_since(t, START) for t in ("90m", "24h", "7d")] == [5400, DAY, 7 * DAY]
+    assert cp.iso(cp.parse_since("2026-03-01", 0)) == "2026-03-01T00:00:00.000Z"
+    assert cp.iso(cp.parse_since("2026-03-01T10:30+01:00", 0)) == "2026-03-01T09:30:00.000Z"
+    for bad in "yesterday", "-1h", "", "9" * 400 + "d", 5:
+        with pytest.raises(CarlosError, match="not a time"):
+            cp.parse_since(bad, START)
+
+
+def test_times_read_as_people_say_them():
+    said = [cp.ago(cp.iso(START - age), START) for age in (0, 200, 2 * DAY, -7300)]
+    assert said == ["just now", "3 min ago", "2 d ago", "in 2 h"]
+
+
+# ==================================================================================================
+# 3. Signing and verify
+# ==================================================================================================
+
+SEED, OTHER_SEED = "01" * 32, "02" * 32
+BODY = json.dumps({"account": "acme", "app": "shop", "host": HOST}).encode()
+
+
+def check(body=BODY, header=None, **changes):
+    options = {"key": cp.public_key(SEED), "host": HOST, "clock": lambda: START} | changes
+    return verify(body, cp.sign(body, [SEED], START) if header is None else header, **options)
+
+
+def check_elsewhere(post, key):
+    """The signature, by a second implementation of Ed25519."""
+    stamp, signature = re.fullmatch(
+        r"t=(\d+),ed25519=([A-Za-z0-9+/]{86}==)", post.headers["Carlos-Signature"]
+    ).groups()
+    public = ed25519.Ed25519PublicKey.from_public_bytes(base64.b64decode(key))
+    public.verify(base64.b64decode(signature), f"carlos-mail-event\n{stamp}\n".encode() + post.body)
+    return int(stamp)
+
+
+def test_verify_takes_another_implementations_signature():
+    private = ed25519.Ed25519PrivateKey.from_private_bytes(bytes.fromhex(SEED))
+    signature = base64.b64encode(private.sign(b"carlos-mail-event\n1800000000\n" + BODY)).decode()
+    assert check(header=f"v9=x, t=1800000000, ed25519=junk,ed25519={signature}")["app"] == "shop"
+
+
+@pytest.mark.parametrize("host", [HOST.upper(), HOST + ":8443", HOST + ".", HOST + ".:443"])
+def test_verify_takes_any_spelling_of_the_host(host):
+    assert check(host=host, clock=lambda: START + 300) == json.loads(BODY)
+
+
+@pytest.mark.parametrize(
+    ("changes", "reason"),
+    [
+        ({"key": cp.public_key(OTHER_SEED)}, "no matching signature"),
+        ({"header": cp.sign(BODY + b" ", [SEED], START)}, "no matching signature"),
+        ({"header": ""}, "header is missing"),
+        ({"header": "t=1," + cp.sign(BODY, [SEED], START)}, "one timestamp"),
+        ({"clock": lambda: START + 301}, "301 s off"),
+        ({"clock": lambda: START - 301}, "301 s off"),
+        ({"host": "blog.acme.apps.example"}, "wrong host"),
+        ({"host": "shop.acme.com"}, "wrong host"),
+        ({"host": HOST + ".evil.example"}, "wrong host"),
+        ({"host": None}, "wrong host"),
+        ({"body": BODY.replace(b'"shop"', b'"blog"')}, "wrong host"),
+        ({"body": b"[]"}, "not an event"),
+        ({"key": "short"}, "not base64 of 32 bytes"),
+    ],
+)
+def test_verify_says_which_check_failed(changes, reason):
+    with pytest.raises(InvalidSignature, match=reason):
+        check(**changes)
+
+
+@given(st.lists(st.text() | st.sampled_from(["t=1800000000", "ed25519=", ",", "A" * 86 + "=="])))
+def test_no_made_up_header_verifies(parts):
+    with pytest.raises(InvalidSignature):
+        check(header="".join(parts))
+
+
+# ==================================================================================================
+# 4. Reading SES and SNS
+# ==================================================================================================
+
+
+def read(data, chunk=1 << 16):
+    """The message ids in some bytes, and the faults with their lines."""
+    data = data.encode() if isinstance(data, str) else data
+    chunks = (data[at : at + chunk] for at in range(0, len(data), chunk))
+    items = list(cp.read_events(cp.Documents(cp.decode(chunks))))
+    ids = [item.message_id for _, item in items if isinstance(item, cp.Event)]
+    return ids, [(line, item.fault) for line, item in items if getattr(item, "fault", None)]
+
+
+def summary(event):
+    return json.loads(cp.parse_event(event).summary)
+
+
+A, B, C = (ses(message=name, note="zoë ✉") for name in "abc")
+
+
+@pytest.mark.parametrize(
+    ("event", "suppress"),
+    [
+        (ses("Delivery"), False),
+        (ses("Bounce"), True),
+        (ses("Bounce", bounceType="Transient"), False),
+        (ses("Bounce", bounceType="SomethingNew"), False),
+        (ses("Complaint"), True),
+        (ses("Complaint", complaintFeedbackType="not-spam"), False),
+        (ses("DeliveryDelay"), False),
+    ],
+)
+def test_recipients_and_suppress(event, suppress):
+    assert (summary(event)["recipients"], summary(event)["suppress"]) == (
+        ["jo@example.com"],
+        suppress,
+    )
+
+
+def test_a_reject_takes_the_mails_time_and_recipients():
+    found = summary(ses("Reject", to='"Jo <3" <jo@example.com>'))
+    assert found["recipients"] == ["jo@example.com", "other@example.com"]
+    assert found["timestamp"] == cp.iso(START)
+
+
+def test_twins_and_other_spellings_share_an_id():
+    event = ses(message="m", feedbackId="1", timestamp="2027-01-15T09:30:00.000Z")
+    other = twin(ses(message="m", feedbackId="2", timestamp="2027-01-15T10:30:00+01:00"))
+    assert summary(other) == summary(event) | {"tags": {}}
+
+
+def test_different_events_about_one_mail_differ():
+    events = [ses(kind, message="m") for kind in cp.TYPES] + [
+        ses(message="m", to="al@example.com"),
+        ses(message="m", bounceType="Transient"),
+        ses(message="m", timestamp="2027-01-15T09:30:00.124Z"),
+        ses("Complaint", message="m", complaintFeedbackType="not-spam"),
+    ]
+    assert len({summary(event)["id"] for event in events}) == len(events)
+
+
+def test_ids_do_not_change_between_releases():
+    assert summary(A)["id"] == "evt_1a318aeb63b15db2868b2028d9171c1f"
+
+
+def in_sns(event):
+    return {"Type": "Notification", "Message": json.dumps(event) + "\n"}
+
+
+def in_eventbridge(event):
+    return {"source": "aws.ses", "detail-type": "Email Bounced", "detail": event}
+
+
+@pytest.mark.parametrize(
+    "wrapped",
+    [
+        in_sns(A),
+        in_sns(twin(A)),
+        in_eventbridge(A),
+        {"Messages": [{"Body": json.dumps(A)}]},
+        {"Messages": [{"Body": json.dumps(in_sns(A))}], "ResponseMetadata": {}},
+        {"Records": [{"body": json.dumps(in_eventbridge(A))}]},
+        {"Records": [{"Sns": in_sns(A)}]},
+        [[in_sns(in_eventbridge(A))]],
+    ],
+)
+def test_wrappers(wrapped):
+    assert read(json.dumps(wrapped)) == (["a"], [])
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        *(json.dumps(ses(kind)) for kind in ("Open", "Rendering Failure", "BrandNew")),
+        '{"notificationType": "AmazonSnsSubscriptionSucceeded"}',
+        json.dumps(
+            {"Message": "Successfully validated SNS topic for Amazon SES event publishing."}
+        ),
+        "Successfully validated SNS topic for Amazon SES event publishing.",
+        json.dumps(in_eventbridge(A) | {"source": "someone.else"}),
+        json.dumps(in_eventbridge({"advisor": "status"})),
+        '{"Records": [{"s3": {}}]}',
+        '{"ResponseMetadata": {}}',
+    ],
+)
+def test_what_is_ignored(text):
+    assert [item for _, item in cp.read_events(cp.Documents([text]))] == [cp.IGNORED]
+
+
+def dumps(value, **options):
+    return json.dumps(value, ensure_ascii=False, **options)
+
+
+LAYOUTS = {
+    "lines": "\n".join(map(dumps, [A, B, C])),
+    "crlf and blank lines": "\r\n\r\n  ".join(map(dumps, [A, B, C])) + "\r\n",
+    "no newlines": "".join(map(dumps, [A, B, C])),
+    "array": dumps([A, B, C]),
+    "indented array": dumps([A, B, C], indent="\t"),
+    "indented": "\n".join(dumps(event, indent=2) for event in [A, B, C]),
+    "files joined with their marks": dumps([A]) + "\n\ufeff" + dumps([B, C]) + "[]",
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_layouts_encodings_and_chunk_sizes_read_alike(layout):
+    encodings = ("utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32")
+    for encoding, chunk in itertools.product(encodings, (1, 37, 1 << 16)):
+        assert read(LAYOUTS[layout].encode(encoding), chunk) == (["a", "b", "c"], [])
+
+
+@pytest.mark.parametrize(
+    "bad",
+    [
+        *(
+            "Export of 2027-01-15",
+            "2027-01-15 export",
+            "[export]",
+            "42",
+            "null",
+            '"text"',
+            "{}",
+            "}",
+        ),
+        *('{"eventType": "Bounce"}', '{"eventType": 7}', '{"Message": "{\\"eventType\\": "}'),
+        json.dumps(ses(x=float("nan"))),
+        json.dumps(ses(x="N")).replace('"N"', "1e999"),
+        json.dumps(ses(x="N")).replace('"N"', "9" * 5000),
+        json.dumps(ses(x="N")).replace('"N"', "[" * 100_000 + "]" * 100_000),
+        json.dumps(ses(timestamp="last week")),
+        "[" * 100_000 + "]" * 100_000,
+    ],
+    ids=lambda text: text[:20],
+)
+def test_a_bad_line_is_reported_and_its_neighbours_are_read(bad):
+    ids, faults = read(f"{dumps(A)}\n{bad}\n{dumps(B)}\n{dumps(C)}\n")
+    assert (ids, [line for line, _ in faults]) == (["a", "b", "c"], [2])
+
+
+@pytest.mark.parametrize(
+    ("between", "indent"), [("\n", None), ("", None), ("\n", 2), ("\n  ", None)]
+)
+def test_a_document_cut_anywhere_costs_only_itself(between, indent):
+    first, cut, *rest = (dumps(event, indent=indent) for event in (A, ses(), B, C))
+    for length in range(1, len(cut)):
+        ids, faults = read(between.join([first, cut[:length], *rest]), chunk=301)
+        assert (ids, len(faults)) == (["a", "b", "c"], 1), length
+
+
+def test_each_bad_line_is_reported():
+    assert [
+        line for line, _ in read(f"title\n\nsubtitle\n{dumps(A)[:99]}\n{dumps(B)[:99]}")[1]
+    ] == [1, 3, 4, 5]
+
+
+def test_a_cut_array_gives_its_whole_events_and_a_fault():
+    text = dumps([A, B, C], indent=1)
+    for cut, whole in (text[:-1], "abc"), (text[:-40], "ab"):
+        ids, faults = read(cut)
+        assert (ids, len(faults)) == (list(whole), 1)
+
+
+def test_a_sender_cannot_plant_an_event_in_a_cut_line():
+    planted = ses(diagnosticCode="\n" + json.dumps(ses(caller="victim")))
+    assert read(json.dumps(planted)[:-1])[0] == []
+
+
+def test_bytes_in_no_json_encoding_are_refused_not_guessed():
+    ids, faults = read(
+        json.dumps(ses(to="zoë@x"), ensure_ascii=False).encode("latin-1") + dumps(A).encode()
+    )
+    assert ids == ["a"] and "save the file as UTF-8" in faults[0][1]
+
+
+def test_the_size_and_nesting_limits_are_exact():
+    def nested(levels):
+        return ses(x=json.loads("[" * (levels - 2) + "]" * (levels - 2)))
+
+    def sized(size):
+        room = size - len(json.dumps(ses(message="m", x=""), separators=(",", ":")))
+        return ses(message="m", x="x" * room)
+
+    assert isinstance(cp.parse_event(nested(64)), cp.Event)
+    assert isinstance(cp.parse_event(sized(MIB)), cp.Event)
+    assert "64 levels" in cp.parse_event(nested(65)).fault
+    assert "1 MiB" in cp.parse_event(sized(MIB + 1)).fault
+
+
+def test_the_document_limit():
+    event = json.dumps(ses(message="big", x="x" * (MIB - 1000)))
+    assert read(f"[{','.join([event] * 16)}]{dumps(A)}") == (["big"] * 16 + ["a"], [])
+    assert read(f'{{"Records":[{",".join([event] * 16)}]}}') == (["big"] * 16, [])
+    for too_big in f"[{','.join([event] * 20)}]", json.dumps(ses(x="x" * 17 * MIB)):
+        ids, ((_, fault),) = read(too_big + "\n" + dumps(A))
+        assert ids[-1] == "a" and "16 MiB" in fault
+
+
+ANY_TEXT = st.text(
+    st.characters(exclude_categories=()) | st.sampled_from("\ud800\0\n\t"), max_size=6
+)
+ANY_JSON = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | ANY_TEXT,
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(ANY_TEXT, inner, max_size=3),
+    max_leaves=5,
+)
+
+
+def places_in(value):
+    for key, child in value.items() if isinstance(value, dict) else enumerate(value):
+        yield value, key
+        if isinstance(child, dict | list):
+            yield from places_in(child)
+
+
+def test_any_value_in_any_field_is_counted_once_and_sent_as_strict_json(w):
+    queued = 0
+
+    @settings(max_examples=400)
+    @given(st.sampled_from(cp.TYPES), st.booleans(), st.integers(0, 999), ANY_JSON)
+    def mangle(kind, as_twin, index, value):
+        nonlocal queued
+        event = twin(ses(kind)) if as_twin else ses(kind)
+        places = list(places_in(event))
+        holder, key = places[index % len(places)]
+        holder[key] = value
+        result = w.console.ingest(json.dumps(event))
+        assert sum(counts(result).values()) == 1
+        queued += result.queued
+
+    mangle()
+    w.console.send_due()
+    assert len([strictly(post.body) for post in w.edge.posts]) == queued > 50
+
+
+@settings(max_examples=300)
+@given(
+    st.lists(st.sampled_from([*'{}[]",:\\\n 1x', '"a"', '{"Message":', "\\u"])), st.integers(1, 99)
+)
+def test_no_junk_hides_the_events_around_it(junk, chunk):
+    assert read(f"{dumps(A)}\n{''.join(junk[:40])}\n{dumps(B)}\n{dumps(C)}", chunk)[0] == list(
+        "abc"
+    )
+
+
+@pytest.mark.parametrize("version", ["1", "2"])
+@pytest.mark.parametrize("subject", [{}, {"Subject": None}, {"Subject": "zoë"}])
+def test_sns_signatures_cover_every_signed_field(sns, version, subject):
+    def key_at(_):
+        return cp.certificate_key(sns.pem)
+
+    for envelope in sns.envelope("hi", version, **subject), sns.confirmation(version=version):
+        cp.check_sns_signature(envelope, key_at)
+        for name in set(envelope) - {"Type", "UnsubscribeURL", "SigningCertURL"}:
+            with pytest.raises(CarlosError):
+                cp.check_sns_signature(envelope | {name: f"A{envelope[name]}"[:-1]}, key_at)
+
+
+def test_the_rsa_block_is_compared_whole(sns):
+    envelope, numbers = sns.envelope("hi"), sns.key.private_numbers()
+    key = cp.certificate_key(sns.pem)
+    signature = int.from_bytes(base64.b64decode(envelope["Signature"]))
+    wrong_padding = pow(signature, key.exponent, key.modulus) ^ (1 << 1000)
+    for forged in pow(wrong_padding, numbers.d, key.modulus).to_bytes(256), signature.to_bytes(257):
+        with pytest.raises(InvalidSignature):
+            cp.check_sns_signature(
+                envelope | {"Signature": base64.b64encode(forged).decode()}, lambda _: key
+            )
+
+
+@pytest.mark.parametrize(
+    "origin",
+    [
+        *(f"http://{SNS_HOST}", f"https://{SNS_HOST}:443", f"https://u@{SNS_HOST}"),
+        *(f"https://{SNS_HOST}.evil.example", f"https://{SNS_HOST}@evil.example"),
+        *("https://sns.s3.amazonaws.com", "https://sns.us-east-1.amazonaws.com"),
+    ],
+)
+def test_sns_urls_must_be_on_the_topics_own_host(origin):
+    for field in "SigningCertURL", "SubscribeURL":
+        with pytest.raises(InvalidSignature):
+            cp.sns_url({"TopicArn": TOPIC, field: origin + Sns.CERTIFICATE}, field)
+
+
+def test_sns_hosts_in_other_partitions():
+    assert cp.sns_host("arn:aws-cn:sns:cn-north-1:123456789012:t").endswith(".amazonaws.com.cn")
+    assert cp.sns_host("arn:aws-eusc:sns:eusc-de-east-1:123456789012:t").endswith(".amazonaws.eu")
+
+
+def test_the_certificate_reader(sns):
+    numbers, der = sns.key.public_key().public_numbers(), ssl.PEM_cert_to_DER_cert(sns.pem.decode())
+    assert cp.certificate_key(sns.pem) == (numbers.n, numbers.e)
+    with pytest.raises(CarlosError, match="not an RSA"):
+        cp.certificate_key(self_signed(ec.generate_private_key(ec.SECP256R1())))
+
+    @settings(max_examples=300)
+    @given(st.integers(0, 200), st.binary(max_size=4), st.integers(0, 4))
+    def damage(at, patch, width):
+        with contextlib.suppress(cp.Unavailable):
+            pem = ssl.DER_cert_to_PEM_cert(der[:at] + patch + der[at + width :])
+            assert cp.certificate_key(pem.encode()).modulus.bit_length() >= 1024
+
+    damage()
+
+
+# ==================================================================================================
+# 5. The store
+# ==================================================================================================
+
+
+def test_the_file_is_made_on_the_first_write_and_is_private(tmp_path):
+    with Console(tmp_path / "new.db", apps_domain=DOMAIN) as console:
+        assert console.list_accounts() == [] and console.send_due() == (0, 0, False)
+        for refused in lambda: console.create_app(*APP), lambda: console.create_account("NO"):
+            with pytest.raises(CarlosError):
+                refused()
+        assert list(tmp_path.iterdir()) == []
+        console.create_account("acme")
+        assert {path.stat().st_mode & 0o077 for path in tmp_path.iterdir()} == {0}
+
+
+@pytest.mark.parametrize(
+    ("script", "message"),
+    [
+        (None, "not a carlos-push database"),
+        ("CREATE TABLE mine (x)", "not a carlos-push database"),
+        (cp._schema() + "PRAGMA user_version = 2", "newer version"),
+    ],
+    ids=["text", "another program's", "newer"],
+)
+def test_a_file_that_is_not_ours_is_left_alone(tmp_path, script, message):
+    path = tmp_path / "other.db"
+    path.write_text("" if script else "Dear diary, " * 50)
+    with contextlib.closing(sqlite3.connect(path)) as db:
+        db.executescript(script or "")
+    before = path.read_bytes()
+    with pytest.raises(CarlosError, match=message):
+        Console(path)
+    assert path.read_bytes() == before and list(tmp_path.iterdir()) == [path]
+
+
+def test_consoles_that_create_the_file_together_share_one_key(tmp_path):
+    def first_key(_):
+        with Console(tmp_path / "new.db") as console:
+            return json.dumps(console.show_keys()["keys"])
+
+    with ThreadPoolExecutor(8) as pool:
+        assert len(set(pool.map(first_key, range(8)))) == 1
+
+
+def plans(w, action):
+    """The query plan of each statement that `action` runs on the tables."""
+    statements = []
+    with w.console._store.write() as tables:
+        tables.db.set_trace_callback(statements.append)
+        action(tables)
+        tables.db.set_trace_callback(None)
+        found = [tables.db.execute("EXPLAIN QUERY PLAN " + sql).fetchall() for sql in statements]
+    return "\n".join(step[-1] for plan in found for step in plan)
+
+
+def test_the_seek_and_the_prune_use_their_indexes(w):
+    assert w.sql("SELECT sql FROM sqlite_master WHERE name = 'queue_due'") == [
+        ("CREATE INDEX queue_due ON queue (app, due_at) WHERE due_at IS NOT NULL",)
+    ]
+    seek = plans(w, lambda tables: tables.queue.seek(1, START, 5))
+    prune = plans(w, lambda tables: tables.log.prune(START))
+    assert "INDEX queue_due (app=? AND due_at<?)" in seek
+    assert "INDEX events_by_age (received_at<?)" in prune and "INDEX sends_by_age" in prune
+    assert not re.search(r"SCAN (?!keys|\(subquery|SUBQUERY)|TEMP B-TREE", seek + prune)
+
+
+def test_no_read_does_more_work_on_a_longer_queue(w):
+    """Work is counted in SQLite's own instructions."""
+
+    def work():
+        filters = [{}, {"type": "Reject"}, {"since": "1h"}, {"to": "jo@example.com"}, {"to": "x"}]
+        filters += [{"message": "m"}, {"id": "evt_0"}, {"cursor": w.log(limit=9)[-1]["id"]}]
+        reads = [lambda f=f: w.log(limit=5, **f) for f in filters]
+        reads += [w.status, w.console.metrics, w.console._sender._pass]
+        steps = Counter()
+        for index, action in enumerate(reads):
+            (reader,) = w.console._store._readers
+            reader.db.set_progress_handler(lambda i=index: steps.update([i]), 10)
+            action()
+        reader.db.set_progress_handler(None, 0)
+        return steps
+
+    def grow(batches):
+        for _ in range(batches):
+            w.clock.now += 1
+            w.console.ingest(many(25))
+
+    grow(2)
+    short = work()
+    grow(60)
+    assert len(short) == 11 and all(steps <= 2 * short[i] + 2 for i, steps in work().items())
+
+
+def test_what_is_acknowledged_is_synced_and_callers_share_a_commit(w):
+    store, batches = w.console._store, []
+
+    def apply(tables, items):
+        batches.append((len(items), tables.db.execute("PRAGMA synchronous").fetchall()[0][0]))
+        return [item * 2 for item in items]
+
+    commit = cp.SharedCommit(store, apply, durable=w.console._commit_events._durable)
+    with ThreadPoolExecutor(6) as pool:
+        with store.write(durable=False):
+            results = pool.map(commit, range(6))
+            until(lambda: len(commit._waiting) == 6)
+        assert list(results) == [0, 2, 4, 6, 8, 10]
+    assert batches == [(6, 2)]
+
+
+def test_a_commit_that_fails_fails_every_caller(w):
+    def apply(tables, items):
+        tables.db.execute("PRAGMA defer_foreign_keys = ON")
+        tables.db.execute("INSERT INTO stints (app) VALUES (999)")
+        return items
+
+    with pytest.raises(cp.Unavailable, match="FOREIGN KEY"):
+        cp.SharedCommit(w.console._store, apply, durable=True)(1)
+    assert w.console.ingest(ses()).queued == 1
+
+
+def test_the_file_stops_growing_once_pruning_keeps_pace(w):
+    pages = []
+    for _ in range(12):
+        w.console.ingest(many(300, "nobody"))
+        w.later(10.1 * DAY)
+        pages += w.sql("PRAGMA page_count")[0]
+    assert pages[0] < pages[5] and pages[-1] <= pages[5] * 1.05
+    assert (
+        w.sql("SELECT count(*) FROM recipients") == w.sql("SELECT count(*) FROM events") == [(600,)]
+    )
+
+
+# ==================================================================================================
+# 6. Outgoing HTTP
+# ==================================================================================================
+
+
+@pytest.fixture
+def hasty(monkeypatch):
+    """Deadlines follow the real clock, so tests of them shorten them."""
+    monkeypatch.setattr(cp, "REQUEST_SECONDS", 0.4)
+    monkeypatch.setattr(cp, "BODY_GRACE_SECONDS", 0.05)
+
+
+def endless(first, again, pause=0.0):
+    def answer(handler):
+        handler.wfile.write(first)
+        while not handler.server.release.wait(pause):
+            handler.wfile.write(again)
+
+    return answer
+
+
+def reset_midway(handler):
+    handler.wfile.write(b"HTTP/1.1 200 OK\r\nContent-Le")
+    handler.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+
+
+def only_attempt(w, console):
+    """Send one event, close the console, and check that it leaves nothing behind."""
+    threads = set(threading.enumerate())
+    console.ingest(ses())
+    console.send_due()
+    console.close()
+    assert not console._client._handler._watchdog._wires
+    until(lambda: not [t for t in set(threading.enumerate()) - threads if "carlos" in t.name])
+    (attempt,) = w.log(id=w.log()[0]["id"])[0]["attempts"]
+    return attempt["error"]
+
+
+RUDE_ANSWERS = {
+    "hang": (lambda handler: handler.rfile.read(1) and None, "timed out after 0.4 s waiting"),
+    "drip": (endless(b"HTTP/1.1 200 OK\r\nX: ", b"x", 0.02), "timed out"),
+    "reset": (reset_midway, "closed or reset"),
+    "cut head": (lambda h: h.wfile.write(b"HTTP/1.1 200 OK\r\nX: y") and None, "closed or reset"),
+    "close": (None, "closed or reset"),
+    "garbage": (b"\x1b[2Jjo@example.com\r\n", "^the answer is not valid HTTP$"),
+    "100s": (endless(b"", b"HTTP/1.1 100 Continue\r\n\r\n" * 99), "head did not end|not valid"),
+    "103s": (endless(b"", b"HTTP/1.1 103 Hints\r\n\r\n" * 99), "head did not end"),
+    "long head": (endless(b"HTTP/1.1 200 OK\r\nX: ", b"x" * 9999), "head did not end"),
+    "500, gigabytes": (endless(b"HTTP/1.1 500 X\r\n\r\n", b"x" * 9999), "^HTTP 500$"),
+    "redirect": (http_answer(307, f"Location: https://{HOST}/elsewhere"), "password gate"),
+    "login": (http_answer(401), "password gate"),
+}
+ODD_ACCEPTANCES = {
+    "gigabytes": endless(b"HTTP/1.1 200 OK\r\nContent-Length: 9999999999\r\n\r\n", b"x" * 9999),
+    "dripping body": endless(b"HTTP/1.1 200 OK\r\n\r\n", b"x", 0.02),
+    "bad chunks": b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\nzz\r\n",
+    "negative chunk": endless(
+        b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n-1\r\n", b"x" * 999
+    ),
+    "early hints": b"HTTP/1.1 103 Hints\r\nLink: x\r\n\r\n" + http_answer(204),
+    "large head": http_answer(202, "Set-Cookie: " + "x" * 9000),
+}
+
+
+@pytest.mark.parametrize("name", RUDE_ANSWERS)
+def test_a_rude_app_costs_one_attempt_with_a_reason(w, hasty, name):
+    w.edge.answers["shop"], reason = RUDE_ANSWERS[name]
+    assert re.search(reason, only_attempt(w, w.open()))
+    assert len(w.edge.posts) == 1 and not w.edge.gets
+
+
+@pytest.mark.parametrize("name", ODD_ACCEPTANCES)
+def test_a_2xx_head_is_acceptance_whatever_follows(w, hasty, name):
+    w.edge.answers["shop"] = ODD_ACCEPTANCES[name]
+    assert only_attempt(w, w.open()) is None
+
+
+def test_no_more_than_4_kb_of_an_answer_is_read(w):
+    w.edge.answers["shop"] = ODD_ACCEPTANCES["gigabytes"]
+    assert 0 < len(w.console.test_push(*APP).answer) <= 4096
+
+
+def test_a_stalled_handshake_and_a_closed_port(w, hasty):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        route = f"{DOMAIN}=127.0.0.1:{silent.getsockname()[1]}"
+        assert only_attempt(w, w.open(connect_to=route)).endswith("in the TLS handshake")
+    assert "connection refused" in only_attempt(w, w.open(connect_to=route))
+
+
+def test_certificates_are_checked_against_the_real_name(w, authority, tmp_path):
+    w.edge.context = authority.context_for("127.0.0.1", "elsewhere.example")
+    assert "certificate refused: Hostname mismatch" in only_attempt(w, w.open())
+    (tmp_path / "stranger").mkdir()
+    w.edge.context = Authority(tmp_path / "stranger").context
+    assert "certificate refused: unable to get local issuer" in only_attempt(w, w.open())
+    assert not w.edge.posts
+
+
+def test_dns_that_fails_stalls_or_gives_a_dead_address_first(w, hasty, monkeypatch):
+    def no_name(*_, **__):
+        raise socket.gaierror(socket.EAI_NONAME, "Name or service not known")
+
+    monkeypatch.setattr(socket, "getaddrinfo", no_name)
+    assert "DNS has no address" in only_attempt(w, w.open(connect_to=""))
+    ports = [
+        (socket.AF_INET, 0, 0, "", (ip, w.edge.server_port)) for ip in ("127.0.0.2", "127.0.0.1")
+    ]
+    monkeypatch.setattr(socket, "getaddrinfo", lambda *_, **__: ports)
+    assert only_attempt(w, w.open(connect_to="")) is None
+    monkeypatch.setattr(socket, "getaddrinfo", lambda *_, **__: w.edge.release.wait() and [])
+    assert only_attempt(w, w.open(connect_to="")).endswith("looking up the host in DNS")
+
+
+def test_a_connection_is_kept_and_one_that_the_app_closed_is_no_failure(w):
+    w.console.ingest(many(7))
+    assert w.console.send_due().delivered == 7 and w.edge.connections == 1
+    socket.socket.shutdown(next(iter(w.edge.open)), socket.SHUT_RDWR)
+    w.console.ingest(ses())
+    assert w.console.send_due() == (1, 0, False) and w.edge.connections == 2
+
+
+def test_an_answer_that_starts_like_the_last_is_read_for_itself(w):
+    def in_two_parts(status):
+        def answer(handler):
+            handler.wfile.write(b"HTTP/1.1 ")
+            return http_answer(status).removeprefix(b"HTTP/1.1 ")
+
+        return answer
+
+    for answer, status in [
+        (OK, 200),
+        (OK, 200),
+        (in_two_parts(200), 200),
+        (in_two_parts(500), 500),
+    ]:
+        w.edge.answers["shop"] = answer
+        assert w.console.test_push(*APP).status == status
+    assert w.edge.connections == 1
+
+
+def test_idle_connections_are_bounded_and_expire(w, monkeypatch):
+    monkeypatch.setattr(cp, "MAX_IDLE_CONNECTIONS", 2)
+    for app in "abcde":
+        w.add_app(app)
+        assert w.console.test_push("acme", app).ok
+    until(lambda: len(w.edge.open) == 2)
+    monkeypatch.setattr(cp, "IDLE_SECONDS", 0)
+    w.console.start()
+    until(lambda: not w.edge.open)
+
+
+def test_a_proxy_is_used_unless_connect_to_or_no_proxy_says_otherwise(w, monkeypatch):
+    heads = []
+
+    def proxy_once(listener):
+        sock, _ = listener.accept()
+        heads.append(sock.recv(4096).decode())
+        sock.sendall(b"HTTP/1.1 200 Connected\r\n\r\n")
+        w.edge.process_request(sock, None)
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        threading.Thread(target=proxy_once, args=[listener], daemon=True).start()
+        monkeypatch.setenv("HTTPS_PROXY", f"http://me:p%40ss@127.0.0.1:{listener.getsockname()[1]}")
+        assert w.console.test_push(*APP).ok and not heads
+        assert w.open(connect_to="").test_push(*APP).ok
+    assert heads[0].startswith(f"CONNECT {HOST}:443 ") and "Basic bWU6cEBzcw==" in heads[0]
+    monkeypatch.setenv("NO_PROXY", DOMAIN)
+    assert cp._proxy_route(HOST, 443) is None
+
+
+@pytest.mark.parametrize("setting", ["x", "=h:1", "x=h", "x=h:99999", "x=http://example.com:80"])
+def test_bad_connect_to_is_refused(tmp_path, setting):
+    with pytest.raises(CarlosError):
+        Console(tmp_path / "db", connect_to=setting)
+
+
+# ==================================================================================================
+# 7. The sender
+# ==================================================================================================
+
+
+def test_the_post(w):
+    event = ses(message="m", to="Jo <jo@example.com>")
+    w.console.ingest(event)
+    assert w.console.send_due().delivered == 1
+    (post,) = w.edge.posts
+    assert (post.host, post.path) == (HOST, "/mail/events")
+    assert post.headers["Content-Type"] == "application/json"
+    assert check_elsewhere(post, w.keys.values[APP]) == START
+    assert post.event == {
+        "id": w.log()[0]["id"],
+        "account": "acme",
+        "app": "shop",
+        "host": HOST,
+        "type": "Bounce",
+        "timestamp": "2027-01-15T09:30:00.123Z",
+        "message_id": "m",
+        "suppress": True,
+        "recipients": ["jo@example.com"],
+        "tags": {"booking": ["4711"]},
+        "ses": event,
+    }
+
+
+def test_the_ladder_then_a_give_up_that_is_no_failure(w):
+    w.edge.answers["shop"] = http_answer(500)
+    w.console.ingest(ses())
+    assert w.console.send_due().failed == 1
+    for delay in 60, 300, 900, HOUR, 3 * HOUR, 6 * HOUR, 12 * HOUR:
+        assert w.later(delay * 0.899).failed == 0
+        assert w.later(delay * 0.102).failed == 1
+    failure = {"at": cp.iso(w.clock.now), "error": "HTTP 500"}
+    assert w.later(2 * DAY).failed == 0
+    assert (tally(w.status()), w.status().last_failure) == ((0, 0, 1), failure)
+    assert len({post.event["id"] for post in w.edge.posts}) == 1
+    assert len({check_elsewhere(post, w.keys.values[APP]) for post in w.edge.posts}) == 8
+
+
+def test_giving_up_a_queue_is_not_a_failed_post(w):
+    w.console.ingest(many(3))
+    status = w.console.disable_push(*APP)
+    assert (tally(status), status.last_failure) == ((0, 0, 3), None)
+
+
+@pytest.mark.parametrize(
+    ("status", "value", "wait"),
+    [
+        *((429, "600", 600), (503, formatdate(START + 900, usegmt=True), 900), (500, "600", 60)),
+        *((429, "9" * 400, HOUR), (429, "1", 60), (429, "-5", 60), (429, "nan", 60)),
+        *((429, "\xb2", 60), (503, "Fri, 99 Dec 99999999999 99:99:99 GMT", 60)),
+    ],
+    ids=lambda value: ascii(value)[:12],
+)
+def test_retry_after(w, status, value, wait):
+    w.edge.answers["shop"] = http_answer(status, f"Retry-After: {value}")
+    w.console.ingest(ses())
+    assert [w.later(step).failed for step in (0, wait * 0.89, wait * 0.12)] == [1, 0, 1]
+
+
+def test_a_turn_ends_at_its_first_failure_and_rests_double(w):
+    w.edge.answers["shop"] = http_answer(500)
+    w.console.ingest(many(20))
+    assert w.console.send_due().failed == 1
+    for rest in 0.25, 0.5, 1, 2, 4, 8, 15, 15:
+        assert [w.later(step).failed for step in (rest - 0.125, 0.125)] == [0, 1]
+    answers = iter([OK, OK, http_answer(500), http_answer(500)])
+    w.edge.answers["shop"] = lambda _: next(answers)
+    assert [w.later(15)[:2], w.later(0.25)[:2]] == [(2, 1), (0, 1)]
+
+
+def test_apps_take_turns_of_five_oldest_first(w):
+    w.add_app("blog")
+    events = many(12) + many(7, "blog")
+    w.console.ingest(events)
+    w.open(parallel=1).send_due()
+    runs = [len(list(run)) for _, run in itertools.groupby(post.host for post in w.edge.posts)]
+    assert runs == [5, 5, 5, 2, 2]
+    assert [post.event["ses"] for post in w.edge.to("shop")] == events[:12]
+
+
+def test_a_turn_starts_no_post_once_it_is_old(w, monkeypatch):
+    monkeypatch.setattr(cp, "TURN_SECONDS", 0.05)
+    w.add_app("blog")
+    w.edge.answers["shop"] = lambda _: w.edge.release.wait(0.06) or OK
+    w.console.ingest(many(2) + many(1, "blog"))
+    w.open(parallel=1).send_due()
+    assert [post.event["app"] for post in w.edge.posts] == ["shop", "blog", "shop"]
+
+
+def test_hanging_apps_leave_two_slots_to_the_healthy(w):
+    w.console.ingest(ses())
+    w.console.start()
+    until(lambda: w.status().delivered == 1)
+    for app in (f"bad{n}" for n in range(10)):
+        w.add_app(app)
+        w.edge.answers[app] = w.edge.hold
+        w.console.ingest(many(2, app))
+    until(lambda: len(w.edge.posts) == 7)
+    w.console.ingest(many(30))
+    until(lambda: w.status().delivered == 31)
+    assert len(w.edge.posts) == 37
+
+
+def test_a_slow_acceptance_makes_an_app_doubtful():
+    app = cp.App._make([None] * len(cp.App._fields))
+    standings = [cp.judge(app, [cp.Attempt(START, s, 200, None)]).standing for s in (0.9, 1.1)]
+    assert standings == ["sound", "doubtful"]
+
+
+def test_the_rota_caps_slots_and_puts_the_untried_first():
+    rota = cp.Rota(8)
+    for app, standing in enumerate(["doubtful"] * 6 + ["untried"] * 2 + ["sound"] * 3):
+        rota.offer(cp.Due(app, standing, 0, 0), 0)
+    assert list(iter(rota.take, None)) == [6, 7, 0, 1, 2, 3, 8, 9]
+    rota.offer(cp.Due(9, "sound", 0, 0), 0)
+    rota.finish(8, cp.TurnEnd("sound", more=True), 0)
+    assert list(iter(rota.take, None)) == [10]
+    rota.finish(10, cp.TurnEnd(), 0)
+    assert list(iter(rota.take, None)) == [8]
+
+
+def test_suspension_and_the_way_back(w, caplog):
+    caplog.set_level(logging.INFO)
+    w.suspend()
+    status = w.status()
+    assert tally(status) == (0, 0, 3) and "HTTP 500" in status.suspended["why"]
+    assert status.last_failure["error"] == "HTTP 500"
+    assert counts(w.console.ingest(ses())) == {"logged": 1}
+    lifted = w.console.enable_push(*APP, "/mail/events")
+    assert (lifted.state, lifted.suspended, lifted.missed["events"]) == ("on", None, 4)
+    assert w.console.replay(*APP, since=lifted.missed["since"]) == 4
+    assert w.console.send_due().delivered == 4 and tally(w.status()) == (0, 4, 0)
+    assert [re.sub(":.*", "", line) for line in caplog.messages] == [
+        "acme/shop started failing",
+        "acme/shop is suspended",
+    ]
+
+
+@pytest.mark.parametrize("gap", [14 * HOUR + 60, 5 * DAY, -3 * DAY])
+def test_our_own_downtime_or_a_clock_jump_suspends_nobody(w, gap):
+    w.edge.answers["shop"] = http_answer(500)
+    w.console.ingest(many(9))
+    assert [w.later(step).failed for step in (0, 13 * HOUR, gap, 12 * HOUR)] == [1] * 4
+    assert w.status().state == "on"
+    w.later(12 * HOUR)
+    assert w.status().state == "suspended"
+
+
+def test_an_acceptance_restarts_the_count(w, caplog):
+    caplog.set_level(logging.INFO)
+    for answer in http_answer(500), http_answer(500), OK, http_answer(500), http_answer(500):
+        w.edge.answers["shop"] = answer
+        w.console.ingest(ses())
+        w.later(10 * HOUR)
+    assert w.status().state == "on"
+    assert [line.split()[1] for line in caplog.messages] == ["started", "recovered", "started"]
+
+
+@pytest.mark.parametrize(
+    ("jump", "fails_first"), [(-3 * DAY, True), (-HOUR, False), (3 * DAY, True)]
+)
+def test_a_clock_jump_strands_no_row(w, jump, fails_first):
+    w.console.ingest(many(3))
+    if fails_first:
+        w.edge.answers["shop"] = http_answer(500)
+        w.console.send_due()
+        w.edge.answers.clear()
+    assert w.later(jump).delivered == 3
+
+
+@pytest.mark.parametrize("fraction", [0.1234567, 0.7654321])
+def test_boundaries_hold_on_a_clock_finer_than_sqlites_json(w, fraction):
+    w.clock.now += fraction
+    w.edge.answers["shop"] = http_answer(429, "Retry-After: 600")
+    w.console.ingest(ses())
+    assert [w.later(step).failed for step in (0, 600, 14 * HOUR, 10 * HOUR - 600)] == [1] * 4
+    assert w.status().state == "suspended"
+
+
+def test_a_started_sender_follows_the_clock_and_other_processes(w):
+    w.edge.answers["shop"] = http_answer(500)
+    w.console.start()
+    until(lambda: w.console._sender.leading)
+    w.open().ingest(ses())
+    until(lambda: w.status().last_failure)
+    w.edge.answers.clear()
+    w.clock.now += 60
+    until(lambda: w.status().delivered == 1)
+    w.clock.now += 31 * DAY
+    until(lambda: not w.log())
+
+
+def test_pruning(w):
+    w.console.ingest([ses("Send", message="sent"), *many(2)])
+    w.edge.answers["shop"] = http_answer(500)
+    w.later(3 * DAY + 60)
+    assert w.console.ingest(ses("DeliveryDelay", None, message="sent")).unattributed == 1
+    w.later(27 * DAY - 120)
+    assert len(w.log()) == 2
+    w.later(120)
+    assert w.log() == [] and tally(w.status()) == (0, 0, 0)
+    assert w.sql("SELECT * FROM attempts") == w.sql("SELECT * FROM sends") == []
+
+
+def test_one_process_sends_and_another_takes_over(w):
+    first, second = w.open(), w.open()
+    first.start()
+    until(lambda: first._sender.leading)
+    second.start()
+    assert w.console.send_due().another_sender and second.health() is None
+    first.close()
+    w.console.ingest(ses())
+    until(lambda: w.status().delivered == 1)
+
+
+@pytest.mark.parametrize("method", ["seek", "due_apps"])
+def test_an_unexpected_exception_is_logged_and_sending_goes_on(w, monkeypatch, caplog, method):
+    real, faults = getattr(cp.QueueTable, method), [ZeroDivisionError("boom")]
+
+    def faulty(*arguments):
+        if faults:
+            raise faults.pop()
+        return real(*arguments)
+
+    monkeypatch.setattr(cp.QueueTable, method, faulty)
+    w.console.ingest(ses())
+    w.open(clock=lambda: START + time.monotonic()).start()
+    until(lambda: w.status().delivered == 1)
+    assert "ZeroDivisionError: boom" in caplog.text
+
+
+# ==================================================================================================
+# 8. Console
+# ==================================================================================================
+
+# ---- Provisioners --------------------------------------------------------------------------------
+
+
+@pytest.mark.parametrize(
+    ("before", "with_key", "after"),
+    [
+        (b"A=1", b"A=1\nK=new\n", b"A=1\n"),
+        (
+            b"\xef\xbb\xbfK=old\r\nA=\xff\r\n",
+            b"\xef\xbb\xbfK=new\r\nA=\xff\r\n",
+            b"\xef\xbb\xbfA=\xff\r\n",
+        ),
+        (b"#K=1\n export K=a\n\nK2=x\nK=b", b"#K=1\n export K=new\n\nK2=x\n", b"#K=1\n\nK2=x\n"),
+    ],
+)
+def test_env_dir_leaves_other_lines_alone(tmp_path, before, with_key, after):
+    path = tmp_path / "acme" / "shop.env"
+    path.parent.mkdir()
+    path.write_bytes(before)
+    path.chmod(0o640)
+    EnvDir(tmp_path).set(*APP, "K", "new")
+    assert (path.read_bytes(), path.stat().st_mode & 0o777) == (with_key, 0o640)
+    EnvDir(tmp_path).unset(*APP, "K")
+    EnvDir(tmp_path).unset("acme", "never", "K")
+    assert path.read_bytes() == after and list(path.parent.iterdir()) == [path]
+
+
+def shell_program(folder, script):
+    path = folder / "a provisioner"
+    path.write_text("#!/bin/sh\n" + script)
+    path.chmod(0o755)
+    return path
+
+
+def test_a_program_gets_its_arguments_and_the_key_on_stdin(w):
+    program = shell_program(w.folder, f'echo "$* $(cat)" >> {w.folder}/calls')
+    console = w.open(provisioner=cp.Program(program))
+    key = console.enable_push(*APP, "/x").key
+    console.disable_push(*APP)
+    assert (w.folder / "calls").read_text().splitlines() == [
+        f"set acme shop CARLOS_MAIL_EVENTS_KEY {key}",
+        "unset acme shop CARLOS_MAIL_EVENTS_KEY ",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("script", "cause"), [("echo sealed >&2; exit 3", "3: sealed"), ("sleep 60", "timed out")]
+)
+def test_a_failed_provisioner_changes_no_hook(w, monkeypatch, script, cause):
+    monkeypatch.setattr(cp, "PROVISIONER_SECONDS", 0.3)
+    before = w.dump()
+    with pytest.raises(cp.ProvisionerError, match=cause):
+        w.open(provisioner=cp.Program(shell_program(w.folder, script))).enable_push(*APP, "/new")
+    assert w.dump() == before
+
+
+# ---- Whose event ---------------------------------------------------------------------------------
+
+
+def test_each_event_is_counted_once(w):
+    w.add_app("off")
+    w.console.disable_push("acme", "off")
+    event = ses(caller="SHOP")
+    batch = [
+        event,
+        twin(event),
+        in_sns(event),
+        ses(caller="off"),
+        ses(caller="nobody"),
+        ses("Open"),
+    ]
+    result = w.console.ingest([*batch, ses("Send"), {"hello": 1}])
+    assert result[:-1] == (1, 1, 2, 1, 2, 1) and result.errors[0].startswith("item 8: not an SES")
+    assert w.log()[0]["tags"] == {"booking": ["4711"]}
+
+
+@pytest.mark.parametrize(
+    "form", [dict, json.dumps, lambda e: io.BytesIO(json.dumps(e).encode("utf-16"))]
+)
+def test_ingest_takes_every_form(w, form):
+    assert counts(w.console.ingest(form(ses()))) == {"queued": 1}
+
+
+def test_nothing_that_a_sender_controls_attributes_an_event(w):
+    by_tags = twin(ses())
+    by_tags["mail"] |= {"callerIdentity": None, "tags": {"ses:caller-identity": ["shop"]}}
+    by_headers = ses(caller=None)
+    by_headers["mail"] |= {"source": "shop", "callerIdentity": "shop"}
+    by_headers["mail"]["tags"] |= {"caller-identity": ["shop"], "ses:tenant-name": ["shop"]}
+    two_callers = ses(message="known")
+    two_callers["mail"]["tags"]["ses:caller-identity"] = ["shop", "blog"]
+    w.console.ingest(ses("Send", message="known"))
+    strays = [by_tags, by_headers, two_callers, ses(caller="stranger", message="known", to="x@y")]
+    assert counts(w.console.ingest(strays)) == {"unattributed": 4}
+    assert w.log() == [] and w.console.send_due().delivered == 0
+    assert w.console.unattributed().events[0]["why"] == "no app holds the identity stranger"
+
+
+@pytest.mark.parametrize("earlier", ["Send", "Delivery"])
+def test_an_event_with_no_caller_follows_an_earlier_one(w, earlier):
+    w.console.ingest([ses(earlier, message="m"), ses("DeliveryDelay", None, message="m")])
+    assert w.log(type="DeliveryDelay")[0]["push"] == "queued"
+
+
+def test_a_mail_that_two_apps_claim_gives_no_fallback(w):
+    w.add_app("blog")
+    w.console.ingest([ses(message="m"), ses(caller="blog", message="m")])
+    assert w.console.ingest(ses("DeliveryDelay", None, message="m")).unattributed == 1
+
+
+def test_adding_an_identity_moves_its_events_into_the_log(w):
+    events = [ses("Send", "new", message="m"), ses("DeliveryDelay", None, message="m")]
+    w.console.ingest([*events, *many(300, "NEW"), ses(caller="nobody")])
+    assert w.console.add_identity(*APP, "new") == 301
+    assert len(w.console.unattributed().events) == 1 and w.console.send_due().delivered == 0
+    assert w.log(to="jo@example.com", type="DeliveryDelay")[0]["push"] is None
+    assert w.console.replay(*APP, since="1h") == 301
+
+
+@pytest.mark.parametrize("release", ["remove", "purge", "reap"])
+def test_a_name_that_changed_hands_brings_no_earlier_mail(w, release):
+    w.console.create_account("beta")
+    w.console.create_app("beta", "heir")
+    w.console.ingest(ses("Send", message="old"))
+    with pytest.raises(CarlosError, match="belongs to acme/shop"):
+        w.console.add_identity("beta", "heir", "Shop")
+    w.console.remove_identity(*APP, "shop") if release == "remove" else forget(w, release)
+    w.console.ingest(ses())
+    w.clock.now += 10
+    assert w.console.add_identity("beta", "heir", "SHOP") == 0
+    w.console.ingest([ses(sent=START + 9), ses(caller=None, message="old")])
+    w.console.ingest(ses(message="new", sent=START + 10))
+    assert [entry["message_id"] for entry in w.console.events("beta", "heir").events] == ["new"]
+
+
+def test_an_app_that_takes_its_own_name_back_loses_nothing(w):
+    w.console.remove_identity(*APP, "shop")
+    w.console.ingest(ses())
+    w.clock.now += 10
+    assert w.console.add_identity(*APP, "shop") == 1
+
+
+def test_an_arn_binds_the_aws_account(w):
+    w.console.add_identity(*APP, "arn:aws:iam::123456789012:user/team/mine")
+    w.console.add_identity(*APP, "arn:aws:iam::999999999999:user/theirs")
+    assert counts(w.console.ingest(many(1, "mine") + many(2, "theirs"))) == {
+        "queued": 1,
+        "unattributed": 2,
+    }
+
+
+# ---- The hook, the log and replay ----------------------------------------------------------------
+
+
+def test_the_type_filter_is_kept_until_cleared(w):
+    assert w.console.enable_push(*APP, "/a", "complaint, BOUNCE").types == ["Bounce", "Complaint"]
+    assert w.console.enable_push(*APP, "/b").types == ["Bounce", "Complaint"]
+    assert counts(w.console.ingest([ses(), ses("Delivery")])) == {"queued": 1, "logged": 1}
+    delivery = w.log(type="delivery")[0]["id"]
+    assert w.console.replay(*APP, since="1h") == w.console.replay(*APP, id=delivery) == 0
+    assert w.console.enable_push(*APP, "/b", ["all"]).types is None
+    assert w.console.replay(*APP, id=delivery) == 1
+
+
+def test_the_log_filters_and_pages_newest_first(w):
+    events = [
+        ses(cp.TYPES[n % 3], message=f"m{n % 4}", to=f"u{n % 2}@X.com", n=n) for n in range(12)
+    ]
+    for n, event in enumerate(events):
+        w.clock.now += 60 * (n % 4 == 0)
+        event["mail"]["messageId"] += f"-{n // 8}"
+        event[event["eventType"].lower()]["timestamp"] = cp.iso(START - n)
+        w.console.ingest(event)
+
+    def found(**filters):
+        page = w.console.events(*APP, limit=2, **filters)
+        numbers = [round(START - cp.parse_time(entry["timestamp"])) for entry in page.events]
+        return numbers + (found(**filters | {"cursor": page.next}) if page.next else [])
+
+    assert found() == list(range(11, -1, -1))
+    assert found(type="bounce") == [10, 7, 4, 1]
+    assert found(to="Jo <U1@x.com>") == [11, 9, 7, 5, 3, 1]
+    assert found(message="m1-0") == [5, 1]
+    assert found(since="90s", to="u0@x.com", type="Bounce") == [10, 4]
+    assert found(message="m1-0", to="u0@x.com") == found(id="evt_nope") == []
+
+
+def test_one_app_never_sees_anothers_events(w):
+    w.add_app("blog")
+    w.console.ingest([ses(message="m"), ses(caller="nobody")])
+    event = w.log()[0]["id"]
+    for filters in {}, {"id": event}, {"message": "m"}, {"to": "jo@example.com"}, {"cursor": event}:
+        assert w.log("blog", **filters) == []
+    with pytest.raises(CarlosError, match="has no event"):
+        w.console.replay("acme", "blog", id=event)
+
+
+def test_replay_brings_back_what_was_missed_under_the_same_ids(w):
+    w.console.ingest(ses())
+    w.console.send_due()
+    w.console.ingest(many(300))
+    w.console.disable_push(*APP)
+    w.console.ingest(ses("Delivery"))
+    with pytest.raises(CarlosError, match="is off"):
+        w.console.replay(*APP, since="1h")
+    w.console.enable_push(*APP, "/x")
+    assert [w.console.replay(*APP, since="1h") for _ in range(2)] == [301, 0]
+    assert w.console.replay(*APP, since="1h", all=True) == 1
+    assert w.console.send_due().delivered == 302 and tally(w.status()) == (0, 302, 0)
+    assert {p.event["id"] for p in w.edge.posts} == {entry["id"] for entry in w.log(limit=999)}
+
+
+def test_replay_does_not_wait_out_the_ladder_or_a_rest(w):
+    w.edge.answers["shop"] = http_answer(500)
+    w.console.ingest(ses())
+    w.console.send_due()
+    w.edge.answers.clear()
+    assert w.open().replay(*APP, since="1h") == 1 and w.console.send_due().delivered == 1
+
+
+def test_resume_replays_only_what_suspended_apps_were_owed(w):
+    w.console.disable_push(*APP)
+    w.console.ingest(ses())
+    w.clock.now += 60
+    w.console.enable_push(*APP, "/x")
+    w.add_app("blog")
+    w.suspend()
+    w.console.ingest(ses())
+    assert w.console.resume() == [{"account": "acme", "app": "shop", "queued": 4}]
+    assert w.console.send_due().delivered == 4 and w.console.resume() == []
+
+
+def test_a_test_event_changes_nothing(w):
+    w.edge.answers["shop"], before = http_answer(500), w.dump()
+    assert w.console.test_push(*APP).error == "HTTP 500" and w.dump() == before
+    (post,) = w.edge.posts
+    assert (post.event["type"], post.event["suppress"]) == ("Test", False)
+    assert check_elsewhere(post, w.keys.values[APP]) == START
+
+
+def test_key_rotation(w):
+    def keys_that_sign():
+        w.console.ingest(ses())
+        running.send_due()
+        stamp, *signatures = w.edge.posts[-1].headers["Carlos-Signature"].split(",")
+        return [key for s in signatures for key in (old, new) if verifies(f"{stamp},{s}", key)]
+
+    def verifies(header, key):
+        with contextlib.suppress(InvalidSignature):
+            return check(w.edge.posts[-1].body, header, key=key)
+
+    running, old = w.open(), w.keys.values[APP]
+    w.add_app("trashed")
+    w.console.delete_app("acme", "trashed")
+    w.keys.fail("set", "trashed")
+    with pytest.raises(CarlosError, match="1 app did not get the new key"):
+        w.console.rotate_keys()
+    new = w.keys.values[APP]
+    assert keys_that_sign() == [old, new] and old != new
+    with pytest.raises(CarlosError, match="acme/trashed"):
+        w.console.finish_rotation()
+    w.keys.mend()
+    assert [key["key"] for key in w.console.rotate_keys()["keys"]] == [old, new]
+    w.console.finish_rotation()
+    assert keys_that_sign() == [new] and set(w.keys.values.values()) == {new}
+
+
+def test_an_enable_that_a_whole_rotation_overtakes_records_no_dead_key(w):
+    w.console.disable_push(*APP)
+    w.keys.before = lambda *_: (w.console.rotate_keys(), w.console.finish_rotation())
+    with pytest.raises(CarlosError, match="rotated meanwhile"):
+        w.console.enable_push(*APP, "/x")
+    assert w.status().state == "off"
+
+
+def test_tokens_are_stored_as_hashes(w):
+    token = w.console.create_token("admin", "acme")
+    assert token.rpartition("_")[2] not in "".join(w.dump())
+    assert w.console.authenticate(token).account == "acme"
+    w.console.revoke_token(w.console.list_tokens()[0]["id"])
+    assert w.console.authenticate(token) is None
+
+
+def test_embedding_is_silent_and_reads_no_setting(tmp_path):
+    program = """if True:
+        import logging, signal, carlos_push
+        with carlos_push.Console("mine.db", apps_domain="apps.example") as console:
+            console.start()
+            assert console.ingest("junk").invalid and console.provisioner is None
+        assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL and not logging.root.handlers
+    """
+    env = os.environ | {"PYTHONPATH": str(ROOT), "CARLOS_DB": "theirs.db", "CARLOS_CONFIG_DIR": "x"}
+    run = subprocess.run(
+        [sys.executable, "-c", program], cwd=tmp_path, env=env, capture_output=True
+    )
+    assert (run.returncode, run.stdout, run.stderr) == (0, b"", b"")
+    assert not (tmp_path / "theirs.db").exists()
+
+
+# ---- Lifecycle -----------------------------------------------------------------------------------
+
+
+def forget(w, how):
+    if how == "reap":
+        w.console.reap_account("acme")
+    else:
+        w.console.delete_app(*APP)
+        w.console.purge_app(*APP)
+
+
+CHANGES = {
+    "off": lambda console: console.disable_push(*APP),
+    "trash": lambda console: console.delete_app(*APP),
+    "rename": lambda console: console.rename_app(*APP, "store"),
+    "move": lambda console: (console.create_account("beta"), console.move_app(*APP, "beta")),
+}
+
+
+def test_trash_and_restore(w):
+    w.suspend()
+    w.console.delete_app(*APP)
+    w.console.restore_app(*APP)
+    assert w.status().state == "suspended"
+    w.console.enable_push(*APP, "/x")
+    w.console.ingest(ses())
+    w.console.delete_app(*APP)
+    assert w.console.ingest(ses()).logged == 1 and APP in w.keys.values
+    w.console.restore_app(*APP)
+    assert (w.status().state, tally(w.status()), len(w.log())) == ("on", (0, 0, 4), 5)
+
+
+def test_a_sibling_cannot_take_a_trashed_apps_host(w):
+    w.add_app("sibling")
+    w.console.create_account("beta")
+    w.console.create_app("beta", "shop")
+    w.console.delete_app(*APP)
+    for method, *arguments in [
+        (w.console.create_app, *APP),
+        (w.console.rename_app, "acme", "sibling", "shop"),
+        (w.console.move_app, "beta", "shop", "acme"),
+    ]:
+        with pytest.raises(CarlosError, match="reserves its name"):
+            method(*arguments)
+
+
+@pytest.mark.parametrize("how", ["purge", "reap"])
+def test_a_new_app_of_a_forgotten_name_inherits_nothing(w, how):
+    token = w.console.create_token("admin", "acme")
+    w.console.ingest([ses("Send", message="m"), *many(300)])
+    forget(w, how)
+    assert w.keys.values == {} and (w.console.authenticate(token) is None) == (how == "reap")
+    assert "jo@example.com" not in "".join(w.dump()) and w.sql("SELECT * FROM queue") == []
+    if how == "reap":
+        w.console.create_account("acme")
+    w.console.create_app(*APP)
+    assert (w.status().state, tally(w.status()), w.console.list_identities()) == (
+        "off",
+        (0, 0, 0),
+        [],
+    )
+    w.console.enable_push(*APP, "/x")
+    assert w.console.ingest([ses(), ses(caller=None, message="m")]).unattributed == 2
+    assert w.console.send_due().delivered == 0 and w.log() == []
+
+
+@pytest.mark.parametrize(
+    ("how", "place"), [("rename", ("acme", "store")), ("move", ("beta", "shop"))]
+)
+def test_after_a_rename_or_move_no_body_names_the_old_place(w, how, place):
+    w.console.ingest(ses())
+    CHANGES[how](w.console)
+    assert w.keys.calls[-2:] == [("set", *place), ("unset", *APP)] and list(w.keys.values) == [
+        place
+    ]
+    assert tally(w.console.push_status(*place)) == (0, 0, 1)
+    w.console.ingest(ses())
+    w.console.replay(*place, since="1h")
+    assert w.console.send_due().delivered == 2
+    named = {(p.event["account"], p.event["app"], p.event["host"], p.host) for p in w.edge.posts}
+    assert named == {(*place, *[f"{place[1]}.{place[0]}.{DOMAIN}"] * 2)}
+
+
+def test_a_rename_carries_a_suspension(w):
+    w.suspend()
+    w.console.rename_app(*APP, "store")
+    assert w.status("store").state == "suspended"
+
+
+@contextlib.contextmanager
+def post_in_flight(w, answer=OK):
+    """Run the block while the first POST of a turn waits for its answer."""
+    w.edge.answers["shop"] = lambda handler: w.edge.hold(handler, answer)
+    with ThreadPoolExecutor() as pool:
+        sending = pool.submit(w.console.send_due)
+        try:
+            until(lambda: w.edge.posts)
+            yield
+        finally:
+            w.edge.release.set()
+        sending.result()
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_turn_stops_when_another_process_changes_its_app(w, monkeypatch, change):
+    monkeypatch.setattr(cp, "RECHECK_SECONDS", 0)
+    monkeypatch.setattr(cp, "TURN_SECONDS", 60)
+    w.console.ingest(many(5))
+    with post_in_flight(w):
+        CHANGES[change](w.open())
+    assert len(w.edge.posts) == 1
+
+
+def test_no_post_starts_on_a_connection_that_took_until_after_a_change(w, monkeypatch):
+    monkeypatch.setattr(cp, "RECHECK_SECONDS", 0)
+    w.edge.context = SimpleNamespace(
+        wrap_socket=lambda *a, real=w.edge.context: (
+            w.open().delete_app(*APP) or real.wrap_socket(*a)
+        )
+    )
+    w.console.ingest(ses())
+    assert w.console.send_due() == (0, 0, False) and w.edge.connections == 1 and not w.edge.posts
+
+
+def test_an_outcome_in_flight_revives_no_row(w):
+    w.console.ingest(ses())
+    with post_in_flight(w, http_answer(500)):
+        w.console.disable_push(*APP)
+        w.console.enable_push(*APP, "/x")
+    assert w.later(HOUR) == (0, 0, False)
+    assert (tally(w.status()), w.log()[0]["push"]) == ((0, 0, 1), "given_up")
+
+
+@pytest.mark.parametrize("successor", ["a new app's", "a replayed"])
+def test_an_outcome_in_flight_does_not_land_on_a_successors_row(w, successor):
+    w.console.ingest(ses())
+    with post_in_flight(w):
+        if successor == "a replayed":
+            w.console.rename_app(*APP, "store")
+            w.console.replay("acme", "store", since="1h")
+        else:
+            forget(w, "purge")
+            w.add_app("store")
+            w.console.ingest(ses(caller="store"))
+        w.edge.answers["store"] = http_answer(500)
+    assert tally(w.status("store")) == (1, 0, 0)
+
+
+def test_off_after_a_half_failed_enable_removes_the_key(w):
+    w.console.create_app("acme", "blog")
+    w.keys.before = lambda *_: w.keys.values.update({("acme", "blog"): "half"}) or 1 / 0
+    with pytest.raises(cp.ProvisionerError):
+        w.console.enable_push("acme", "blog", "/x")
+    w.keys.mend()
+    assert w.console.disable_push("acme", "blog").state == "off"
+    assert ("acme", "blog") not in w.keys.values
+
+
+def test_when_removing_the_key_fails(w):
+    w.keys.fail("unset")
+    assert "acme/shop" in w.console.rename_app(*APP, "store") and w.status("store").state == "on"
+    with pytest.raises(CarlosError, match="run this again"):
+        w.console.disable_push("acme", "store")
+    assert w.status("store").state == "off"
+    w.console.delete_app("acme", "store")
+    for attempt in lambda: w.console.purge_app("acme", "store"), lambda: forget(w, "reap"):
+        with pytest.raises(CarlosError, match="run this again"):
+            attempt()
+    with pytest.raises(CarlosError, match="no provisioner"):
+        w.open(provisioner=None).purge_app("acme", "store")
+    assert [app["app"] for app in w.console.list_apps()] == ["store"]
+    w.keys.mend()
+    w.console.purge_app("acme", "store")
+    assert ("acme", "store") not in w.keys.values
+
+
+def test_a_leftover_keys_removal_spares_a_new_app_of_that_name(w):
+    w.keys.fail("unset")
+    w.console.rename_app(*APP, "store")
+    w.keys.mend()
+    w.console.create_app(*APP)
+    w.console.enable_push(*APP, "/x")
+    w.console.delete_app("acme", "store")
+    w.console.purge_app("acme", "store")
+    assert list(w.keys.values) == [APP]
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_an_enable_that_races_a_change_leaves_no_hook_without_its_key(w, change):
+    """The change is started once the key is delivered, and gets every chance to finish first."""
+    other, racing = w.open(), []
+
+    def set_then_race(*arguments):
+        w.keys.set(*arguments)
+        racing.append(pool.submit(CHANGES[change], other))
+        with contextlib.suppress(TimeoutError):
+            racing[0].result(0.2)
+
+    w.console.disable_push(*APP)
+    with ThreadPoolExecutor() as pool, contextlib.suppress(cp.NotFound):
+        w.open(provisioner=SimpleNamespace(set=set_then_race)).enable_push(*APP, "/x")
+    racing[0].result()
+    hooked = [(app["account"], app["app"]) for app in other.list_apps() if app["push"] == "on"]
+    assert set(hooked) <= set(w.keys.values) and len(hooked) == (change in ("rename", "move"))
+
+
+class Lifecycle(stateful.RuleBasedStateMachine):
+    """Mixes every change with ingest, sending and time, against a model of the apps."""
+
+    authority = None
+    places = st.sampled_from(list(itertools.product(["acme", "beta"], ["shop", "blog"])))
+
+    def __init__(self):
+        super().__init__()
+        self.folder = tempfile.TemporaryDirectory()
+        self.w = World(Path(self.folder.name), self.authority)
+        self.console = self.w.console
+        self.console.create_account("beta")
+        self.apps = {APP: self._new_app("shop", on=True)}
+
+    def teardown(self):
+        self.w.__exit__()
+        self.folder.cleanup()
+
+    @staticmethod
+    def _new_app(identity, on):
+        return SimpleNamespace(identity=identity, on=on, live=True, mail={})
+
+    def _attempt(self, allowed, method, *arguments, **keywords):
+        with contextlib.nullcontext() if allowed else pytest.raises(CarlosError):
+            method(*arguments, **keywords)
+        return allowed
+
+    def _live(self, place):
+        return place in self.apps and self.apps[place].live
+
+    @staticmethod
+    def _give_up(app):
+        app.mail = {m: "given_up" if push == "queued" else push for m, push in app.mail.items()}
+
+    @stateful.rule(place=places)
+    def create(self, place):
+        if self._attempt(place not in self.apps, self.console.create_app, *place):
+            self.apps[place] = app = self._new_app(f"user-{next(_serial)}", on=False)
+            self.console.add_identity(*place, app.identity)
+            self.enable(place)
+
+    @stateful.rule(place=places)
+    def enable(self, place):
+        if self._attempt(self._live(place), self.console.enable_push, *place, "/x"):
+            self.apps[place].on = True
+
+    @stateful.rule(place=places)
+    def turn_off(self, place):
+        if self._attempt(self._live(place), self.console.disable_push, *place):
+            self.apps[place].on = False
+            self._give_up(self.apps[place])
+
+    @stateful.rule(place=places)
+    def trash_or_restore(self, place):
+        method = self.console.delete_app if self._live(place) else self.console.restore_app
+        if self._attempt(place in self.apps, method, *place):
+            self.apps[place].live ^= True
+            self._give_up(self.apps[place])
+
+    @stateful.rule(place=places)
+    def purge(self, place):
+        trashed = place in self.apps and not self._live(place)
+        if self._attempt(trashed, self.console.purge_app, *place):
+            del self.apps[place]
+
+    @stateful.rule(place=places, new=places, rename=st.booleans())
+    def relocate(self, place, new, rename):
+        target = (place[0], new[1]) if rename else (new[0], place[1])
+        method, to = (
+            (self.console.rename_app, new[1]) if rename else (self.console.move_app, new[0])
+        )
+        if self._attempt(self._live(place) and target not in self.apps, method, *place, to):
+            self.apps[target] = self.apps.pop(place)
+            self._give_up(self.apps[target])
+
+    @stateful.rule()
+    def reap(self):
+        self.console.reap_account("beta")
+        self.console.create_account("beta")
+        self.apps = {place: app for place, app in self.apps.items() if place[0] != "beta"}
+
+    @stateful.rule(count=st.integers(1, 6))
+    def ingest(self, count):
+        for place, app in self.apps.items():
+            events = many(count, app.identity)
+            self.console.ingest(events)
+            sending = app.live and app.on and self.console.push_status(*place).state == "on"
+            app.mail |= {e["mail"]["messageId"]: "queued" if sending else None for e in events}
+
+    @stateful.rule(place=places)
+    def replay(self, place):
+        allowed = self._live(place) and self.console.push_status(*place).state == "on"
+        if self._attempt(allowed, self.console.replay, *place, since="29d"):
+            mail = self.apps[place].mail
+            mail |= {message: "queued" for message in mail if mail[message] != "delivered"}
+
+    @stateful.rule(
+        hours=st.sampled_from([0.1, 13]), broken=st.sets(st.sampled_from(["shop", "blog"]))
+    )
+    def send(self, hours, broken):
+        self.w.edge.posts.clear()
+        self.w.edge.answers = dict.fromkeys(broken, http_answer(500))
+        self.w.later(hours * HOUR)
+        for post in self.w.edge.posts:
+            place = post.event["account"], post.event["app"]
+            check(
+                post.body,
+                post.headers["Carlos-Signature"],
+                key=self.w.keys.values[place],
+                host=post.host,
+                clock=self.w.clock,
+            )
+            app, message = self.apps[place], post.event["message_id"]
+            assert app.live and app.on and app.mail[message] == "queued"
+            if place[1] not in broken:
+                app.mail[message] = "delivered"
+            elif len(self._entry(place, post)["attempts"]) >= 8:
+                app.mail[message] = self._entry(place, post)["push"]
+        for place, app in self.apps.items():
+            if app.live and self.console.push_status(*place).suspended:
+                self._give_up(app)
+
+    def _entry(self, place, post):
+        return self.console.events(*place, id=post.event["id"]).events[0]
+
+    @stateful.invariant()
+    def agrees_with_the_model(self):
+        assert set(self.w.keys.values) == {place for place, app in self.apps.items() if app.on}
+        for place in filter(self._live, self.apps):
+            mail, status = self.apps[place].mail, self.console.push_status(*place)
+            entries = self.console.events(*place, limit=1000).events
+            assert {entry["message_id"]: entry["push"] for entry in entries} == mail
+            assert tally(status) == tuple(
+                map(list(mail.values()).count, ("queued", "delivered", "given_up"))
+            )
+            assert (status.state != "off") == self.apps[place].on
+
+
+def test_lifecycle_state_machine(authority):
+    Lifecycle.authority = authority
+    stateful.run_state_machine_as_test(
+        Lifecycle, settings=settings(max_examples=30, stateful_step_count=30)
+    )
+
+
+# ==================================================================================================
+# 9. Doors
+# ==================================================================================================
+
+ROLES = ("none", "wrong", "intake", "outsider", "member", "admin", "operator")
+
+
+def make_tokens(w):
+    w.console.create_account("beta")
+    tokens = {role: w.console.create_token(role, "acme") for role in ("member", "admin")}
+    tokens |= {role: w.console.create_token(role) for role in ("intake", "operator")}
+    outsider = w.console.create_token("admin", "beta")
+    return tokens | {"none": None, "wrong": tokens["admin"] + "0", "outsider": outsider}
+
+
+ADMIN_ONLY = (401, 401, 404, 404, 403, 200, 200)
+
+
+@pytest.mark.parametrize(
+    ("method", "path", "body", "expected"),
+    [
+        ("GET", P + "/push", None, ADMIN_ONLY),
+        ("PUT", P + "/push", {"path": "/new", "types": ["Bounce"]}, ADMIN_ONLY),
+        ("DELETE", P + "/push", None, ADMIN_ONLY),
+        ("POST", P + "/push/test", None, ADMIN_ONLY),
+        ("POST", P + "/replay", {"since": "1h", "all": True}, ADMIN_ONLY),
+        ("GET", P + "?since=1h&to=&limit=5", None, (401, 401, 404, 404, 200, 200, 200)),
+        ("POST", "/intake/ses", A, (401, 401, 200, 401, 401, 401, 401)),
+        ("GET", "/healthz", None, (200,) * 7),
+        ("GET", "/metrics", None, (401, 401, 403, 403, 403, 403, 200)),
+        ("GET", "/", None, (401, 401, 403, 200, 200, 200, 200)),
+    ],
+)
+def test_every_door_for_every_role(w, method, path, body, expected):
+    tokens, door = make_tokens(w), w.serve()
+    w.console.start()
+    by_bearer = [door(method, path, body, tokens[role]) for role in ROLES]
+    assert tuple(answer.status for answer in by_bearer) == expected
+    assert all(list(answer.json) == ["error"] for answer in by_bearer if answer.status != 200)
+    by_basic = tuple(door(method, path, body, tokens[role], basic=True).status for role in ROLES)
+    assert by_basic == ((401,) * 7 if path.startswith(P) else expected)
+
+
+def test_an_outsider_cannot_tell_what_exists(w):
+    tokens, door = make_tokens(w), w.serve()
+    w.add_app("trashed")
+    w.console.delete_app("acme", "trashed")
+    answers = [door("GET", P + "/push", None, tokens["outsider"])]
+    for place in "acme/nope", "acme/trashed", "nope/shop", "acme/NO%20":
+        path = P.replace("acme/shop", place) + "/push"
+        answers += [door("GET", path, None, tokens[role]) for role in ROLES[3:]]
+    answers.append(w.serve(w.open(provisioner=None))("GET", P + "/push", None, tokens["member"]))
+    assert len({(a.status, a.text, tuple(a.getheaders())) for a in answers}) == 1
+    assert answers[0].status == 404
+
+
+def test_refusals_come_in_order(w):
+    tokens, door, no_domain = make_tokens(w), w.serve(), w.serve(w.open(apps_domain=None))
+    w.keys.fail("set")
+    assert no_domain("PUT", P + "/push", "junk", tokens["member"]).status == 403
+    assert no_domain("PUT", P + "/push", "junk", tokens["admin"]).status == 503
+    assert no_domain("GET", P, None, tokens["member"]).status == 200
+    for bad in "junk", [], {}, {"path": 1}, {"path": "/a", "types": 7}, {"path": "/a", "typs": []}:
+        assert door("PUT", P + "/push", bad, tokens["admin"]).status == 400
+    for bad in {}, {"since": 1}, {"id": ["\ud800"]}, {"since": "1h", "all": "no"}:
+        assert door("POST", P + "/replay", bad, tokens["admin"]).status == 400
+    for bad in "limit=0", "limit=x", "since=x", "type=Open", "cursor=x", "nope=1":
+        assert door("GET", f"{P}?{bad}", None, tokens["admin"]).status == 400
+    failed = door("PUT", P + "/push", {"path": "/a"}, tokens["admin"])
+    assert failed.status == 502 and "vault" not in failed.text
+    assert door("PATCH", P + "/push", None, tokens["admin"]).status == 405
+
+
+def test_the_log_door_pages(w):
+    token, door = w.console.create_token("member", "acme"), w.serve()
+    w.console.ingest([ses(to="jo+tag@example.com") for _ in range(3)])
+    first = door("GET", P + "?limit=2&to=jo+tag@example.com", None, token).json
+    second = door("GET", f"{P}?limit=2&cursor={first['next']}", None, token).json
+    assert first["events"] + second["events"] == w.log() and second["next"] is None
+    assert "ses" not in first["events"][0]
+    assert door("GET", f"{P}?id={first['next']}", None, token).json["events"][0]["attempts"] == []
+
+
+def test_one_account_cannot_take_every_connection(w, monkeypatch):
+    monkeypatch.setattr(cp, "MAX_TENANT_REQUESTS", 1)
+    tokens, door = make_tokens(w), w.serve()
+    w.edge.answers["shop"] = w.edge.hold
+    with ThreadPoolExecutor() as pool:
+        pool.submit(door, "POST", P + "/push/test", None, tokens["admin"])
+        until(lambda: w.edge.posts)
+        statuses = [door("GET", P, None, tokens[role]).status for role in ("member", "operator")]
+        w.edge.release.set()
+    assert statuses == [429, 200]
+
+
+# ---- Intake --------------------------------------------------------------------------------------
+
+
+@pytest.fixture
+def door(w, sns):
+    w.edge.answers["sns"] = sns.answer
+    return w.serve()
+
+
+def test_a_signed_message_is_stored_and_its_envelope_is_not(w, door, sns):
+    for version in "12":
+        assert door.intake(sns.envelope(ses(), version)).json["queued"] == 1
+    assert w.edge.gets == [Sns.CERTIFICATE] and "Unsubscribe" not in "".join(w.dump())
+
+
+def test_a_verified_message_gets_200_whatever_it_holds(door, sns):
+    assert door.intake(sns.envelope("hello")).json["ignored"] == 1
+    answer = door.intake(sns.envelope({"eventType": "Bounce"}))
+    assert (answer.status, answer.json["invalid"]) == (200, 1)
+
+
+def test_only_the_signed_part_of_an_envelope_is_believed(w, door, sns):
+    assert door.intake(sns.envelope("hello") | ses() | {"Records": [ses()]}).status == 200
+    assert door.intake(json.dumps(sns.envelope("hello")) + json.dumps(ses())).status == 401
+    assert door.intake(sns.envelope("hello") | {"Message": json.dumps(ses())}).status == 403
+    assert w.log() == []
+
+
+def test_an_unlisted_topic_is_challenged_before_any_fetch(w, door, sns):
+    for body in (
+        sns.envelope(ses(), TopicArn=TOPIC + "2"),
+        sns.confirmation(TopicArn=TOPIC + "2"),
+        "",
+    ):
+        answer = door.intake(body)
+        assert answer.status == 401 and answer.getheader("WWW-Authenticate").startswith(
+            "Basic realm="
+        )
+    assert w.edge.connections == 0
+    assert metric_values(w.console.metrics())["intake_refusals_total", "unauthorized"] == 3
+
+
+@pytest.mark.parametrize("with_token", [False, True])
+def test_only_a_true_confirmation_is_visited(w, door, sns, caplog, with_token):
+    token = w.console.create_token("intake") if with_token else None
+    refused = [
+        sns.confirmation(TopicArn=TOPIC + "2"),
+        sns.confirmation() | {"Token": "other"},
+        sns.confirmation(SubscribeURL=f"https://{HOST}/"),
+    ]
+    assert [door.intake(envelope, token).status for envelope in refused] == [401, 403, 403]
+    assert door.intake(sns.confirmation("UnsubscribeConfirmation"), token).status == 200
+    assert w.edge.gets == [Sns.CERTIFICATE] and "unsubscribed" in caplog.text
+    assert door.intake(sns.confirmation(), token).status == 200
+    assert w.edge.gets[1:] == ["/?Action=ConfirmSubscription&Token=t"]
+
+
+def test_a_failed_certificate_fetch_is_a_503_that_passes(w, door, sns):
+    envelope = sns.envelope(ses())
+    for answer in None, OK, http_answer(302, f"Location: https://{HOST}/"):
+        w.edge.answers["sns"] = answer
+        assert door.intake(envelope).status == 503
+    w.edge.answers["sns"] = sns.answer
+    assert door.intake(envelope).json["queued"] == 1
+
+
+def test_made_up_certificate_paths_are_rationed(w, door, sns):
+    assert door.intake(sns.envelope(ses())).status == 200
+    w.edge.answers["sns"] = http_answer(404)
+    for n in range(30):
+        url = f"https://{SNS_HOST}/SimpleNotificationService-{n:032x}.pem"
+        assert door.intake(sns.envelope("x", SigningCertURL=url)).status == 503
+    assert len(w.edge.gets) == cp.FETCH_BURST and door.intake(sns.envelope(ses())).status == 200
+
+
+def test_a_batch_with_a_bad_event_is_a_400_that_stores_the_rest(w, door):
+    body = (lines(many(300)) + "oops\n" + lines(many(1))).encode("utf-16")
+    answer = door.intake(body, w.console.create_token("intake"), basic=True)
+    assert (answer.status, answer.json["queued"], answer.json["errors"]) == (
+        400,
+        301,
+        ["line 301: not JSON"],
+    )
+
+
+def test_request_size_limits(w, door, sns):
+    token = w.console.create_token("intake")
+    for limit, body, secret in (16 * MIB, ses(), token), (2 * MIB, sns.envelope(ses()), None):
+        assert door.intake(json.dumps(body).ljust(limit), secret).json["queued"] == 1
+        assert door.intake(json.dumps(body).ljust(limit + 1), secret).status == 413
+
+
+# ---- Callers that misbehave ----------------------------------------------------------------------
+
+POST = b"POST /intake/ses HTTP/1.1\r\n"
+NEXT = b"GET /nothing HTTP/1.1\r\n\r\n"
+
+
+@pytest.mark.parametrize(
+    ("raw", "statuses"),
+    [
+        (POST + b"Content-Length: 2\r\n\r\n{}" + NEXT, [401, 404]),
+        (
+            b"PUT %b/push HTTP/1.1\r\nContent-Length: %d\r\n\r\n" % (P.encode(), len(NEXT))
+            + NEXT * 2,
+            [401, 404],
+        ),
+        (b"GET /metrics HTTP/1.1\r\nContent-Length: 99999\r\n\r\n" + NEXT * 9, [401]),
+        (POST + b"\r\n" + NEXT, [411]),
+        (POST + b"Transfer-Encoding: chunked\r\n\r\n2\r\n{}\r\n0\r\n\r\n" + NEXT, [411]),
+        (POST + b"Content-Length: -1\r\n\r\n" + NEXT, [400]),
+        (POST + b"Content-Length: 0\r\nContent-Length: 25\r\n\r\n" + NEXT, [400]),
+        (b"GET / HTTP/1.1\r\nContent-Length : 25\r\n\r\n" + NEXT, [400]),
+        (POST + b"Content-Length: 99\r\n\r\n{}", [400]),
+        (POST + b"Content-Length: 99999999999999\r\nExpect: 100-continue\r\n\r\n", [413]),
+        (POST + b"Content-Length: 2\r\nExpect: 100-continue\r\n\r\n{}" + NEXT, [100, 401, 404]),
+        (POST + b"X: " + b"x" * 99_999 + b"\r\n\r\n" + NEXT, [431]),
+        (b"\x16\x03\x01 junk\r\n\r\n" + NEXT, [400]),
+        (b"BREW / HTTP/1.1\r\n\r\n" + NEXT, [501]),
+        (b"GET /healthz HTTP/1.1\r\nCut: sho", []),
+    ],
+    ids=range(15),
+)
+def test_odd_requests_get_a_right_answer_and_never_confuse_the_next(door, raw, statuses):
+    assert door.statuses(raw) == statuses
+
+
+@pytest.mark.parametrize("start", [b"", POST + b"X: ", POST + b"Content-Length: 9999\r\n\r\n"])
+def test_a_dripping_caller_is_cut_off(door, monkeypatch, start):
+    monkeypatch.setattr(cp, "HEAD_SECONDS", 0.15)
+    monkeypatch.setattr(cp, "BODY_SECONDS", 0.15)
+    with door.connect(start) as sock, pytest.raises(ConnectionError):
+        for _ in range(500):
+            sock.sendall(b"x")
+            time.sleep(0.01)
+
+
+def peak_megabytes(child):
+    return (
+        int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{child.pid}/status").read_text())[1]) / 1000
+    )
+
+
+on_linux = pytest.mark.skipif(sys.platform != "linux", reason="needs /proc and prlimit")
+
+
+def stall(w, door, count):
+    """Connections that stop before a request, in its head, or in its body."""
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 4096), most))
+    body = POST + b"Content-Length: 2000000\r\n\r\n" + b" " * 60_000
+    starts = itertools.cycle([b"", POST + b"X: " + b"x" * 15_000, body])
+    return [w.cleanup.enter_context(door.connect(next(starts))) for _ in range(count)]
+
+
+@on_linux
+def test_700_stalled_callers_keep_out_no_real_one(live, sns):
+    live.edge.answers["sns"], daemon = sns.answer, live.daemon()
+    stalled = stall(live, daemon.door, 700)
+    assert daemon.door.intake(sns.envelope(ses())).json["queued"] == 1
+    stalled[-1].setblocking(False)
+    with pytest.raises(BlockingIOError):  # the answer did not wait for the stalled to time out
+        stalled[-1].recv(1)
+    assert stalled[0].recv(1) == b"" and peak_megabytes(daemon) < 120
+
+
+@on_linux
+def test_many_large_requests_stay_in_bounded_memory(live):
+    daemon, token = live.daemon(), live.console.create_token("intake")
+    body = json.dumps([ses("Open", x="x" * 100_000)] * 150).encode()
+    with ThreadPoolExecutor(16) as pool:
+        answers = list(pool.map(lambda _: daemon.door.intake(body, token), range(16)))
+    assert [answer.json["ignored"] for answer in answers] == [150] * 16
+    assert peak_megabytes(daemon) < 80
+
+
+# ---- Health, metrics and the status page ---------------------------------------------------------
+
+
+def test_a_locked_database_pauses_everything_and_loses_nothing(w, door, sns, monkeypatch):
+    monkeypatch.setattr(cp, "BUSY_SECONDS", 0.05)
+    w.edge.answers["shop"] = w.edge.hold
+    w.console.start()
+    w.console.ingest(many(7))
+    until(lambda: w.edge.posts)
+    with contextlib.closing(sqlite3.connect(w.db, isolation_level=None)) as other:
+        other.execute("BEGIN IMMEDIATE")
+        w.edge.release.set()
+        until(w.console._sender.trouble)
+        assert door.intake(sns.envelope(ses())).status == 503
+        health = door("GET", "/healthz")
+        assert health.status == 503 and "locked" in health.json["error"]
+    until(lambda: w.status().delivered == 7 and door("GET", "/healthz").status == 200)
+    assert len(w.edge.posts) == 7
+
+
+@on_linux
+def test_a_full_disk_pauses_everything_and_loses_nothing(live):
+    """A limit on the size of files stands in for the disk."""
+    live.edge.answers["shop"] = live.edge.hold
+    daemon, token = live.daemon(), live.console.create_token("intake")
+    assert daemon.door.intake(many(7), token).status == 200
+    until(lambda: live.edge.posts)
+    roomy = resource.prlimit(daemon.pid, resource.RLIMIT_FSIZE, (4096, resource.RLIM_INFINITY))
+    live.edge.release.set()
+    until(lambda: "sending is paused" in live.daemon_log())
+    assert [daemon.door.intake(many(count), token).status for count in (1, 300)] == [503, 503]
+    assert "disk" in daemon.door("GET", "/healthz").json["error"]
+    resource.prlimit(daemon.pid, resource.RLIMIT_FSIZE, roomy)
+    until(lambda: daemon.door("GET", "/healthz").status == 200)
+    assert daemon.door.intake(ses(), token).status == 200
+    until(lambda: live.status().delivered == 8)
+    assert len(live.edge.posts) == 8
+
+
+def test_healthz_says_when_nothing_is_sending(w):
+    assert "CARLOS_APPS_DOMAIN" in w.serve(w.open(apps_domain=None))("GET", "/healthz").text
+    w.console.start()
+    assert w.console.health() is None
+    w.db.unlink()
+    assert "gone" in w.console.health()
+
+
+def test_metrics(w):
+    w.add_app("blog")
+    w.suspend("blog")
+    w.console.ingest([*many(2), ses("Open")])
+    w.console.send_due()
+    w.console.ingest(many(4))
+    w.clock.now += 42
+    values = metric_values(w.console.metrics())
+    expected = {
+        ("intake_events_total", "queued"): 9,
+        ("intake_events_total", "ignored"): 1,
+        ("posts_total", "delivered"): 2,
+        ("posts_total", "failed"): 3,
+        ("post_duration_seconds_bucket", "+Inf"): 5,
+        ("post_duration_seconds_count",): 5,
+        ("queue_depth",): 4,
+        ("oldest_due_age_seconds",): 42,
+        ("suspended_apps",): 1,
+    }
+    assert {key: values[key] for key in expected} == expected
+    for app in "abc":
+        w.add_app(app)
+    assert metric_values(w.console.metrics()).keys() == values.keys()
+
+
+def troubled_apps(w):
+    for app in "zoo", "news":
+        w.add_app(app)
+    w.suspend("zoo")
+    w.console.enable_push("acme", "news", '/"><img/src=x>' + "x" * 200)
+    w.edge.answers["news"] = http_answer(302)
+    w.console.ingest(many(3) + many(1, "news"))
+    w.later(60)
+    w.clock.now += 180
+
+
+def test_the_status_page_shows_a_tokens_own_apps_trouble_first(w):
+    tokens, door = make_tokens(w), w.serve()
+    troubled_apps(w)
+    w.add_app("theirs", "beta")
+    page = door("GET", "/", None, tokens["member"], basic=True)
+    assert re.findall(r'<h2>(.*?)</h2><b class="(\w+)', page.text) == [
+        ("acme/zoo", "suspended"),
+        ("acme/news", "failing"),
+        ("acme/shop", "on"),
+    ]
+    assert "Last failure 3 min ago: HTTP 302" in page.text and "24 h: 3 delivered, 0" in page.text
+    assert "<img" not in page.text
+    assert page.getheader("Content-Security-Policy").startswith("default-src 'none'")
+    assert "beta/theirs" in door("GET", "/", None, tokens["operator"]).text
+
+
+def in_chromium(url, folder, *options):
+    if not (browser := shutil.which("chromium") or shutil.which("chromium-browser")):
+        pytest.skip("there is no chromium on PATH")
+    quiet = "gpu quic background-networking component-update sync"
+    flags = ["--headless", "--no-first-run", *(f"--disable-{name}" for name in quiet.split())]
+    flags += ["--no-sandbox"] * (os.geteuid() == 0) + ["--enable-logging=stderr", *options]
+    flags += ["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
+    command = [browser, *flags, f"--user-data-dir={folder}/profile", url]
+    return subprocess.run(command, capture_output=True, text=True, timeout=60, check=True)
+
+
+def test_the_status_page_renders_within_its_policy(w):
+    troubled_apps(w)
+    url = w.serve().url.replace("//", f"//me:{w.console.create_token('operator')}@")
+    shown = in_chromium(url, w.folder, "--dump-dom", "--window-size=390,800")
+    assert shown.stdout.count("<article>") == 3 and '<rect class="failed"' in shown.stdout
+    assert "Content Security Policy" not in shown.stderr and "<img" not in shown.stdout
+
+
+# ==================================================================================================
+# 10. The command line
+# ==================================================================================================
+
+
+def test_an_operators_day(cli, live):
+    Path("events.json").write_text(lines([ses(caller="rooms", to="al@example.com")]))
+    cli("apps create --app rooms")
+    assert "--unattributed" in cli("ingest events.json").out
+    assert "no app holds the identity rooms" in cli("email events --unattributed").out
+    assert "Moved 1" in cli("email identities add --app rooms --name rooms").out
+    key = cli("email events push --app rooms --path /in --types bounce --json").json["key"]
+    assert Path("config/acme/rooms.env").read_text() == f"CARLOS_MAIL_EVENTS_KEY={key}\n"
+    assert cli("email events replay --app rooms --since 1h --json").json == {"queued": 1}
+    live.edge.answers["rooms"] = http_answer(403)
+    assert cli("send").out == "0 delivered, 1 failed\n"
+    assert "password gate" in cli("email events push --app rooms").out
+    assert "HTTP 403" in cli("email events push --app rooms --test", 1).err
+    (entry,) = cli("email events --app rooms --to al@example.com --json").json["events"]
+    assert re.search(
+        r"\n1 .* ms +HTTP 403", cli(f"email events --app rooms --id {entry['id']}").out
+    )
+    cli("accounts create --name beta")
+    for line in (
+        "rename --app rooms --to inn",
+        "move --app inn --to-account beta",
+        "delete --app inn",
+    ):
+        cli("apps " + line)
+    assert re.search(r"beta +inn +on +just now", cli("apps list").out)
+    assert "--yes" in cli("apps purge --app inn", 1).err
+    cli("apps restore --app inn")
+    cli("email identities remove --app inn --name rooms")
+    cli("accounts reap --name beta --yes")
+    assert [account["name"] for account in cli("accounts list --json").json] == ["acme"]
+    assert [identity["name"] for identity in cli("email identities list --json").json] == ["shop"]
+
+
+def test_keys_and_tokens_from_the_command_line(cli, live):
+    token = cli("tokens create --role member --account acme").out
+    assert live.console.authenticate(token.removesuffix("\n")).role == "member"
+    cli("tokens revoke --id " + cli("tokens list --json").json[0]["id"])
+    assert "None yet" in cli("tokens list").out
+    assert "--finish" in cli("keys rotate").out and len(cli("keys show --json").json["keys"]) == 2
+    (key,) = cli("keys rotate --finish --json").json["keys"]
+    assert key["key"] in Path("config/acme/shop.env").read_text()
+
+
+def test_the_commands_that_a_suspension_prints_work(w, cli):
+    w.clock.now = time.time() - 2 * DAY
+    w.console = w.open()
+    w.suspend()
+    shown = cli("email events push --app shop").out
+    assert "SUSPENDED" in shown and "HTTP 500" in shown
+    lifted = cli(shown.rpartition("carlos-push ")[2]).out
+    assert "missed 3 events" in lifted
+    assert cli(lifted.rpartition("carlos-push ")[2]).out == "Queued 3 events.\n"
+    assert cli("email events resume").out == "No app is suspended.\n"
+
+
+@pytest.mark.parametrize(
+    ("line", "status", "cause"),
+    [
+        ("apps create --app 'Bad\x1bName'", 1, "not a valid app name"),
+        ("apps create --app shop", 1, "already exists"),
+        ("apps create -a nope --app x", 1, "no account nope"),
+        ("apps purge --app shop --yes", 1, "not in the trash"),
+        ("email events push --app nope", 1, "no app acme/nope"),
+        ("email events push --app shop --path //x", 1, "must not hold '//'"),
+        ("email events push --app shop --path /x --types open", 1, "not an event type"),
+        ("email events push --app shop --path /x --apps-domain ''", 1, "CARLOS_APPS_DOMAIN"),
+        ("email events push --app shop --path /x --config-dir ''", 1, "CARLOS_CONFIG_DIR"),
+        ("email events push --app shop --path /x --config-dir carlos.db", 1, "Not a directory"),
+        ("email identities add --app shop --name 'a b'", 1, "not an IAM name"),
+        ("email events --app shop --since soon", 1, "not a time"),
+        ("tokens create --role admin", 1, "--account"),
+        ("keys rotate --finish", 1, "no rotation"),
+        ("keys rotate --config-dir ''", 1, "no provisioner"),
+        ("ingest good.json missing.json", 1, "cannot read missing.json"),
+        ("--db good.json apps list", 1, "not a carlos-push database"),
+        ("--db no/such/folder.db accounts create --name x", 1, "No such file"),
+        ("send --parallel 0", 1, "from 1 to 256"),
+        ("listen --key x", 1, "not base64"),
+        ("email events --app shop -a acme --url http://example.com", 1, "plain HTTP"),
+        ("email events --app shop --url https://example.com", 2, "-a ACCOUNT"),
+        ("", 2, "name a command"),
+        ("apps explode", 2, "not a command"),
+        ("apps create", 2, "--app"),
+        ("email events push --app shop --off --test", 2, "not allowed"),
+        ("email events push --app shop --types bounce", 2, "--path"),
+    ],
+)
+def test_bad_input_gets_one_line_and_changes_nothing(cli, live, line, status, cause):
+    Path("good.json").write_text(lines(many(1)))
+    before, result = live.dump(), cli(line, status)
+    assert cause in result.err and result.err[:-1].isprintable() and result.out == ""
+    assert live.dump() == before
+
+
+def test_the_account_may_be_left_out_only_when_there_is_one_to_mean(cli, live):
+    live.console.create_account("beta")
+    assert cli("email events push --app shop --json").json["account"] == "acme"
+    assert "-a ACCOUNT" in cli("apps create --app new", 1).err
+    cli("apps create -a beta --app shop")
+    assert "-a ACCOUNT" in cli("apps delete --app shop", 1).err
+
+
+def test_ingest_names_the_file_and_line(cli):
+    Path("a.json").write_bytes(
+        codecs.BOM_UTF8 + (lines(many(1)) + "oops\n" + lines(many(1))).encode()
+    )
+    result = cli("ingest a.json --json", 1)
+    assert result.json["queued"] == 2 and result.err == "carlos-push: a.json, line 2: not JSON\n"
+
+
+def test_ingest_stores_what_a_pipe_has_given_so_far(live):
+    child = live.spawn("ingest", stdin=subprocess.PIPE)
+    print(json.dumps(ses()), file=child.stdin, flush=True)
+    until(live.log)
+    assert child.communicate()[0].startswith("1 queued") and child.returncode == 0
+
+
+@on_linux
+@pytest.mark.parametrize(
+    "piece",
+    ['{"a":', "[", '"xxxxxxxx', "x" * 999, " " * 999, "[" + "{}," * 2, '{"a":[1,2,3],"b":'],
+    ids=range(7),
+)
+def test_far_past_the_limits_ingest_ends_within_a_cap_on_memory_and_time(live, piece):
+    def cap():
+        resource.setrlimit(resource.RLIMIT_AS, (400 * MIB,) * 2)
+        resource.setrlimit(resource.RLIMIT_CPU, (20, 20))
+
+    size = 64 * MIB if len(piece) > 99 else MIB
+    path = live.folder / "huge.json"
+    path.write_text('{"x": ' + piece * (size // len(piece)) + "\n" + lines(many(1)))
+    child = live.spawn("ingest", path, "--json", stderr=subprocess.DEVNULL, preexec_fn=cap)
+    result = json.loads(child.communicate()[0])
+    assert (child.returncode, result["queued"]) == (1, 1) and len(result["errors"]) <= 100
+
+
+def test_outside_text_puts_no_control_character_on_a_terminal(cli, live):
+    nasty = "\x1b[2J\x9b\u202e\x7f\r"
+    live.console.ingest(ses(to=f"jo{nasty}@example.com"))
+    live.edge.answers["shop"] = b"HTTP/1.1 200 \x1b[2J\r\nContent-Length: 4\r\n\r\n\x1b[2J"
+    one = f"--id {live.log()[0]['id']}"
+    for line in (
+        "--app shop",
+        f"--app shop {one}",
+        f"--app shop {one} --json",
+        "push --app shop --test",
+    ):
+        out = cli("email events " + line).out
+        assert "[2J" in out and out.replace("\n", "").isprintable()
+
+
+def test_purge_asks_on_a_terminal(live):
+    live.console.delete_app(*APP)
+    for reply, status, apps in (b"\n", 1, 1), (b"y\n", 0, 0):
+        ours, theirs = pty.openpty()
+        os.write(ours, reply)
+        child = live.spawn("apps", "purge", "--app", "shop", stdin=theirs, stderr=subprocess.PIPE)
+        assert "[y/N]" in child.communicate()[1]
+        assert (child.returncode, len(live.console.list_apps())) == (status, apps)
+        os.close(ours), os.close(theirs)
+
+
+@pytest.mark.parametrize("terminal", [True, False])
+def test_progress_shows_only_on_a_terminal_after_a_while(monkeypatch, capsys, terminal):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: terminal)
+    progress = cp.Progress()
+    progress(10)
+    progress._began = progress._shown = time.monotonic() - 2
+    progress(5000)
+    assert re.findall(r"([\d,]+) events", capsys.readouterr().err) == ["5,000"] * terminal
+
+
+def test_every_command_has_help_with_an_example_that_parses(cli):
+    for name in ["", *cp.COMMANDS]:
+        example = cli(name + " --help").out.rpartition("example:\n  carlos-push ")[2]
+        assert cp.parse_command_line(shlex.split(example))[0] is cp.COMMANDS[name or "demo"]
+    assert cli("--version").out == f"carlos-push {cp.__version__}\n"
+
+
+def test_a_remote_console_prints_what_a_local_one_does(cli, live, monkeypatch):
+    live.console.ingest([ses(to="jo+tag@example.com"), *many(2)])
+    live.console.send_due()
+    monkeypatch.setattr(cp, "MAX_PAGE", 2)
+    monkeypatch.setattr(cp, "ago", lambda stamp, _: stamp)
+    monkeypatch.setenv("CARLOS_TOKEN", live.console.create_token("admin", "acme"))
+    remote = f" --url {live.serve().url} --db unused.db"
+    commands = ["push", "push --json", "push --path /x --types bounce", "replay --since 1h"]
+    commands += [
+        "",
+        "--json",
+        "--to jo+tag@example.com",
+        f"--id {live.log()[0]['id']}",
+        "push --off",
+    ]
+    for line in (f"email events {command} -a acme --app shop" for command in commands):
+        if "--off" in line:
+            assert "HTTP 200" in cli(line.replace("--off", "--test") + remote).out
+        assert cli(line + remote).out == cli(line).out != ""
+    bad = "email events push --path //x -a acme --app shop"
+    assert cli(bad + remote, 1).err == cli(bad, 1).err and not Path("unused.db").exists()
+
+
+def test_the_demo(tmp_path):
+    env = os.environ | {"CARLOS_DB": "untouched.db", "CARLOS_URL": "https://unused.example"}
+    out = subprocess.check_output([*SCRIPT, "demo"], cwd=tmp_path, env=env, text=True)
+    assert re.findall(r"verified +(\w+)", out) == list(cp.TYPES)
+    assert "password gate" in out and list(tmp_path.iterdir()) == []
+
+
+def test_the_demos_closing_commands_work(cli, live):
+    Path("events.json").write_text(lines([cp.demo_event("Bounce", "carlos-acme-bookings")]))
+    for line in re.findall(r"carlos-push ([^-].*)", cp._FOR_REAL):
+        cli(line + " --db fresh.db")
+    assert [post.event["app"] for post in live.edge.posts] == ["bookings"]
+
+
+def test_listen_says_why_a_signature_fails(live):
+    child = live.spawn("listen", "--key", live.status().key, "--port", "0")
+    url = child.stdout.readline().split()[-1]
+    assert live.open(connect_to=f"{DOMAIN}={url}", clock=time.time).test_push(*APP).ok
+    assert child.stdout.readline().startswith("verified  Test")
+    assert live.open(connect_to=f"{DOMAIN}={url}").test_push(*APP).status == 403
+    assert "past the tolerance" in child.stdout.readline()
+
+
+# ---- The daemon ----------------------------------------------------------------------------------
+
+
+def test_a_signed_bounce_goes_from_the_door_to_its_app_and_no_secret_to_the_log(live, sns):
+    live.edge.answers["sns"], daemon = sns.answer, live.daemon()
+    token = live.console.create_token("operator")
+    assert daemon.door.intake(sns.envelope(ses())).status == 200
+    (post,) = until(lambda: live.edge.posts)
+    assert verify(
+        post.body, post.headers["Carlos-Signature"], key=live.status().key, host=post.host
+    )
+    live.edge.answers["shop"] = b"jo@example.com\r\n"
+    for body in sns.envelope(ses()), sns.envelope(ses(timestamp="jo@example.com")), ses():
+        daemon.door.intake(body, token)
+    daemon.door.intake(sns.envelope(ses()) | {"Signature": "AAAA"})
+    daemon.door("GET", P + "?to=jo@example.com", None, token)
+    until(lambda: "started failing" in live.daemon_log())
+    seen = live.daemon_log() + daemon.door("GET", "/metrics", None, token).text
+    secrets = [token, "jo@example.com", "Unsubscribe", live.sql("SELECT seed FROM keys")[0][0]]
+    assert "answered 403" in seen and not [secret for secret in secrets if secret in seen]
+
+
+def test_sigterm_finishes_and_records_the_post_in_flight(live):
+    live.edge.answers["shop"], daemon = live.edge.hold, live.daemon()
+    live.cleanup.enter_context(daemon.door.connect(POST))
+    live.console.ingest(many(3))
+    until(lambda: live.edge.posts)
+    daemon.terminate()
+    until(lambda: "stopping" in live.daemon_log())
+    with pytest.raises(subprocess.TimeoutExpired):
+        daemon.wait(0.1)
+    live.edge.release.set()
+    assert daemon.wait(5) == 0 and tally(live.status()) == (2, 1, 0)
+
+
+def test_a_standby_serves_its_doors_and_takes_over(live, cli):
+    first, token = live.daemon(), live.console.create_token("intake")
+    until(lambda: "now the sender" in live.daemon_log())
+    standby = live.daemon()
+    assert "Another process" in cli("send").out
+    for count in 1, 2:
+        assert standby.door.intake(ses(), token).status == 200
+        until(lambda count=count: live.status().delivered == count)
+        first.kill()
+    assert standby.door("GET", "/healthz").status == 200
+
+
+def kill_repeatedly(w, kills, seed=1):
+    """Feed the door from four callers and SIGKILL the daemon at random. bench/ runs this long."""
+    chance, acknowledged, worst = random.Random(seed), set(), 0
+    apps, token = [f"app{n}" for n in range(12)], w.console.create_token("intake")
+    for app in apps:
+        w.add_app(app)
+    ids, arrivals = {}, Counter()
+
+    def feed(door, size):
+        with contextlib.suppress(OSError, http.client.HTTPException):
+            for app in itertools.cycle(apps):
+                events = many(size, app)
+                assert door.intake(events, token).json["queued"] == size
+                acknowledged.update(event["mail"]["messageId"] for event in events)
+
+    def note_arrivals():
+        """Returns how many arrived that the database does not have as accepted: to be repeated."""
+        until(lambda: not w.edge.open)
+        posts, w.edge.posts = w.edge.posts, []
+        for event in (post.event for post in posts):
+            arrivals[event["message_id"]] += 1
+            assert ids.setdefault(event["message_id"], event["id"]) == event["id"]
+        due = "SELECT count(*) FROM json_each(?) CROSS JOIN events e ON e.id = value"
+        due += " CROSS JOIN queue ON event = seq WHERE NOT accepted"
+        return w.sql(due, json.dumps([post.event["id"] for post in posts]))[0][0]
+
+    for _ in range(kills):
+        with w.daemon() as daemon, ThreadPoolExecutor() as pool:
+            feeders = [pool.submit(feed, daemon.door, size) for size in (1, 1, 1, 5)]
+            time.sleep(chance.uniform(0, 0.3))
+            daemon.kill()
+        assert [feeder.result() for feeder in feeders] == [None] * 4
+        worst = max(worst, note_arrivals())
+    with w.open(clock=time.time) as console:
+        console.send_due()
+    assert note_arrivals() == 0 and w.sql("PRAGMA integrity_check") == [("ok",)]
+    lost, repeats = len(acknowledged - set(arrivals)), arrivals.total() - len(arrivals)
+    assert acknowledged and lost == 0 and worst <= 40 and repeats <= 40 * kills
+    return {
+        "acknowledged": len(acknowledged),
+        "lost": lost,
+        "repeats": repeats,
+        "worst kill": worst,
+    }
+
+
+def test_sigkill_loses_nothing(live):
+    kill_repeatedly(live, kills=8)
+
+
+DIE_AT_STEP = """
+import contextlib, itertools, os, signal, sys, carlos_push
+steps, fatal = itertools.count(), int(sys.argv.pop(1))
+def step():
+    if next(steps) == fatal:
+        os.kill(os.getpid(), signal.SIGKILL)
+@contextlib.contextmanager
+def write(store, real=carlos_push.Store.write, **options):
+    step()
+    with real(store, **options) as tables:
+        yield tables
+    step()
+carlos_push.Store.write = write
+sys.exit(carlos_push.main())
+"""
+
+
+@pytest.mark.parametrize(
+    ("command", "apps"),
+    [
+        ("email events push --path /x", {"shop": "on"}),
+        ("email events push --off", {"shop": "off"}),
+        ("apps rename --to store", {"store": "on"}),
+        ("apps purge --yes", {}),
+    ],
+)
+def test_a_command_killed_at_any_step_is_finished_by_running_it_again(
+    tmp_path, authority, command, apps
+):
+    def run(w, fatal):
+        line = [sys.executable, "-c", DIE_AT_STEP, str(fatal), *command.split(), "--app", "shop"]
+        return subprocess.run(
+            line, env=os.environ | w.env, cwd=ROOT, capture_output=True
+        ).returncode
+
+    def state(w):
+        keyed = {path.stem for path in w.folder.glob("config/*/*.env") if path.read_text()}
+        return {app["app"]: app["push"] for app in w.console.list_apps()}, keyed
+
+    for fatal in itertools.count():
+        with World(Path(tempfile.mkdtemp(dir=tmp_path)), authority) as w:
+            w.console = w.open(provisioner=EnvDir(w.folder / "config"))
+            w.console.ingest(many(cp.BATCH_ROWS + 1))
+            w.console.disable_push(*APP) if "--path" in command else w.console.enable_push(
+                *APP, "/x"
+            )
+            if "purge" in command:
+                w.console.delete_app(*APP)
+            if (status := run(w, fatal)) == 0:
+                break
+            pushes, keyed = state(w)
+            assert status == -signal.SIGKILL and {a for a in pushes if pushes[a] == "on"} <= keyed
+            finished = apps, {app for app in apps if apps[app] == "on"}
+            assert state(w) == finished or run(w, -1) == 0
+            assert state(w) == finished
+    assert fatal >= 2
+
+
+# ==================================================================================================
+# The docs
+# ==================================================================================================
+
+DOCS = "\n".join(path.read_text() for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))])
+
+
+def examples(name):
+    """The docs' code blocks whose first line is a comment with this name."""
+    return re.findall(rf"^```\w+\n((?:#|//) {re.escape(name)}\n.*?)^```", DOCS, re.S | re.M)
+
+
+def start_example(w, name, **env):
+    (w.folder / name).write_text(*examples(name))
+    runner = {".py": sys.executable, ".mjs": "node", ".go": "go"}[Path(name).suffix]
+    if not shutil.which(runner):
+        pytest.skip(f"there is no {runner} on PATH")
+    command = [runner, name]
+    if runner == "go":
+        build = ["go", "build", "-o", "built", name]
+        subprocess.run(build, cwd=w.folder, env=os.environ | {"CGO_ENABLED": "0"}, check=True)
+        command = ["./built"]
+    env = os.environ | {"PYTHONPATH": str(ROOT)} | env
+    child = subprocess.Popen(command, cwd=w.folder, env=env, stdout=subprocess.PIPE, text=True)
+    w.cleanup.enter_context(child)
+    w.cleanup.callback(child.kill)
+    return child
+
+
+def test_every_python_example_is_run_below():
+    named = re.findall(r"^```python\n(.*)", DOCS, re.M)
+    assert sorted(named) == ["# drain_sqs.py", "# embed.py", "# receiver.py"]
+
+
+def test_the_library_example(w):
+    w.folder = Path(tempfile.mkdtemp(dir=w.folder))
+    assert start_example(w, "embed.py").communicate()[0] == "1 on\n"
+
+
+@pytest.mark.parametrize("name", ["receiver.py", "receiver.mjs", "receiver.go"])
+def test_the_receivers_take_real_posts_through_a_rotation(live, name):
+    def start():
+        """The app, with the key that is now in its config."""
+        with socket.create_server(("127.0.0.1", 0)) as spare:
+            port = spare.getsockname()[1]
+        child = start_example(
+            live, name, PORT=str(port), CARLOS_MAIL_EVENTS_KEY=live.keys.values[APP]
+        )
+        child.route = f"{DOMAIN}=http://127.0.0.1:{port}"
+        child.console = live.open(connect_to=child.route, clock=time.time)
+        child.door = Caller(f"http://127.0.0.1:{port}")
+        until(lambda: child.console.test_push(*APP).ok)
+        return child
+
+    old = start()
+    live.console.ingest(ses(to="zoë@example.com"))
+    assert old.console.send_due().delivered == 1
+    assert [old.stdout.readline() for _ in range(2)][1] == f"Bounce {live.log()[0]['id']}\n"
+    live.console.rotate_keys()
+    new = start()
+    assert old.console.test_push(*APP).ok
+    live.console.finish_rotation()
+    assert [app.console.test_push(*APP).status for app in (old, new)] == [403, 204]
+    assert (
+        live.open(connect_to=new.route, clock=lambda: time.time() - 400).test_push(*APP).status
+        == 403
+    )
+    live.console.test_push(*APP)
+    (post,) = live.edge.posts
+    for host, status in (HOST + ":443", 204), ("blog.acme." + DOMAIN, 403):
+        head = f"POST {post.path} HTTP/1.1\r\nHost: {host}\r\nContent-Length: {len(post.body)}\r\n"
+        head += f"Carlos-Signature: {post.headers['Carlos-Signature']}\r\n\r\n"
+        with new.door.connect(head.encode() + post.body) as sock:
+            assert int(sock.recv(99).split()[1]) == status
+
+
+def test_the_test_vector():
+    vector = dict(re.findall(r"^(key|host|header|body): +(.*)", DOCS, re.M))
+    post = SimpleNamespace(
+        body=vector["body"].encode(), headers={"Carlos-Signature": vector["header"]}
+    )
+    assert check_elsewhere(post, vector["key"]) == START
+    assert (
+        check(post.body, vector["header"], key=vector["key"], host=vector["host"])["id"] == "evt_1"
+    )
+
+
+def start_moto(w):
+    """An imitation of AWS on loopback, and the variables that send a client there."""
+    moto = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+    moto.start()
+    w.cleanup.callback(moto.stop)
+    return {
+        "AWS_ENDPOINT_URL": f"http://127.0.0.1:{moto.get_host_and_port()[1]}",
+        "AWS_DEFAULT_REGION": "eu-west-1",
+        "AWS_EC2_METADATA_DISABLED": "true",
+    } | dict.fromkeys(["AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"], "testing")
+
+
+def test_the_sqs_recipe_deletes_only_what_is_stored(live, monkeypatch):
+    for name, value in start_moto(live).items():
+        monkeypatch.setenv(name, value)
+    sqs = boto3.client("sqs")
+    queue = sqs.create_queue(QueueName="events")["QueueUrl"]
+    for body in [{"eventType": "Bounce"}, *many(12), *map(in_sns, many(12))]:
+        sqs.send_message(QueueUrl=queue, MessageBody=json.dumps(body))
+
+    def left():
+        names = ["ApproximateNumberOfMessages", "ApproximateNumberOfMessagesNotVisible"]
+        found = sqs.get_queue_attributes(QueueUrl=queue, AttributeNames=names)["Attributes"]
+        return sum(map(int, found.values()))
+
+    start_example(live, "drain_sqs.py", QUEUE_URL=queue, CARLOS_DB=str(live.db))
+    until(lambda: live.status().queued == 24 and left() == 1)
+
+
+def test_links_in_the_docs_lead_somewhere():
+    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+        for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / file if file else page
+            headings = re.findall(rb"^#+ (.*)", target.read_bytes(), re.M)
+            slugs = [
+                re.sub(r"[^\w -]", "", h.decode("latin-1")).lower().replace(" ", "-")
+                for h in headings
+            ]
+            assert not anchor or anchor in slugs, (page.name, file, anchor)
