@@ -10,7 +10,8 @@ load_module /usr/lib/nginx/modules/ngx_http_echo_module.so;
 daemon off; master_process off; pid nginx.pid; error_log stderr;
 events {{ worker_connections 4096; }}
 http {{
-  client_body_temp_path t; proxy_temp_path t; fastcgi_temp_path t; uwsgi_temp_path t; scgi_temp_path t;
+  client_body_temp_path t; proxy_temp_path t; fastcgi_temp_path t;
+  uwsgi_temp_path t; scgi_temp_path t;
   log_format arrival '$msec';
   keepalive_requests 1000000;
   server {{

@@ -6,8 +6,10 @@ import statistics
 from collections import defaultdict
 from functools import partial
 
+import faults
 import footprint
 import latency
+import recipes
 import stacks as s
 import throughput
 from lab import Lab
@@ -35,6 +37,15 @@ MEASURES = {
     "idle": (footprint.idle, OURS),
     "start-up": (footprint.start_up, OURS),
 }
+# These are run once, and only when named.
+CHECKS = {
+    "kills": faults.kills,
+    "full-disk": faults.full_disk,
+    "stalls": faults.stalls,
+    "soak": faults.soak,
+    "litestream": recipes.litestream,
+    "aws": recipes.aws,
+}
 
 
 def figure(value: float) -> str:
@@ -42,9 +53,9 @@ def figure(value: float) -> str:
 
 
 def report(lab: Lab, name: str, runs: int, ours_only: bool) -> None:
-    measure, kinds = MEASURES[name]
+    measure, kinds = MEASURES.get(name) or (CHECKS[name], OURS)
     results = defaultdict(list)
-    for _ in range(runs):
+    for _ in range(1 if name in CHECKS else runs):
         for kind in OURS if ours_only else kinds:
             for label, value in measure(lab, kind).items():
                 results[kind.name, label].append(value)
@@ -58,12 +69,13 @@ def report(lab: Lab, name: str, runs: int, ours_only: bool) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser("bench/run", description=__doc__)
-    parser.add_argument("measures", nargs="*", help=f"default: all of {', '.join(MEASURES)}")
+    about = f"by default, all of {', '.join(MEASURES)}; also {', '.join(CHECKS)}"
+    parser.add_argument("measures", nargs="*", help=about)
     parser.add_argument("--runs", type=int, default=3)
     parser.add_argument("--ours", action="store_true", help="leave the peers out")
     parser.add_argument("--scale", type=float, default=1, help="a share of the full work")
     options = parser.parse_args()
-    if unknown := set(options.measures) - set(MEASURES):
+    if unknown := set(options.measures) - {*MEASURES, *CHECKS}:
         parser.error(f"no such measure: {', '.join(unknown)}")
     with Lab(options.scale) as lab:
         for name in options.measures or MEASURES:

@@ -78,7 +78,7 @@ class Ours(Stack):
 
 
 class Peer(Stack):
-    """`synced`: taking a job off the queue waits for the disk too, as putting one on always does."""
+    """`synced`: taking a job off the queue waits for the disk, as putting one on always does."""
 
     synced = True
     module: str
@@ -127,7 +127,7 @@ class Huey(Peer):
     name, module, rows = "huey", "huey_tasks", 3_000
 
     def send(self) -> None:
-        options = "-w 8 -k process -q -n -d 0.005 -m 0.005".split()
+        options = ["-w", "8", "-k", "process", "-q", "-n", "-d", "0.005", "-m", "0.005"]
         consumer = [sys.executable, "-m", "huey.bin.huey_consumer", "huey_tasks.huey"]
         self.spawn(*consumer, *options, env=self.env(sync=self.synced))
 
@@ -158,7 +158,15 @@ class Celery(RedisPeer):
     name, module, rows = "Celery", "celery_tasks", 1_500
 
     def send(self) -> None:
-        options = "-c 8 -l error --without-gossip --without-mingle --without-heartbeat".split()
+        options = [
+            "-c",
+            "8",
+            "-l",
+            "error",
+            "--without-gossip",
+            "--without-mingle",
+            "--without-heartbeat",
+        ]
         self.spawn(
             sys.executable, "-m", "celery", "-A", self.module, "worker", *options, env=self.env()
         )

@@ -93,7 +93,8 @@ class Sns:
         fields |= {"SignatureVersion": "2", "Signature": base64.b64encode(signature).decode()}
         body = json.dumps(fields | {"SigningCertURL": f"https://{SNS_HOST}{CERTIFICATE_PATH}"})
         return (
-            "POST /intake/ses HTTP/1.1\r\nHost: localhost\r\nx-amz-sns-message-type: Notification\r\n"
+            "POST /intake/ses HTTP/1.1\r\nHost: localhost\r\n"
+            "x-amz-sns-message-type: Notification\r\n"
             f"x-amz-sns-topic-arn: {TOPIC}\r\nContent-Type: text/plain; charset=UTF-8\r\n"
             f"Content-Length: {len(body)}\r\n\r\n{body}"
         ).encode()

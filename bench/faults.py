@@ -1,0 +1,112 @@
+"""The long forms of the fault tests, on the test suite's own fixtures."""
+
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+from unittest import mock
+
+import load
+import work
+from edges import Nginx
+from lab import HERE, Lab, peak_megabytes
+from stacks import Ours
+from throughput import APPS, memory
+
+sys.path.append(str(HERE.parent))
+import test_carlos_push as suite
+
+
+@contextmanager
+def world() -> Iterator[suite.World]:
+    with tempfile.TemporaryDirectory() as folder:
+        authority = suite.Authority(Path(folder))
+        with (
+            mock.patch.dict(os.environ, SSL_CERT_FILE=authority.file),
+            suite.World(Path(folder), authority) as w,
+        ):
+            w.console = w.open(clock=time.time)
+            yield w
+
+
+def kills(lab: Lab, _: type) -> dict:
+    with world() as w:
+        return {"kills": lab.sized(1000)} | suite.kill_repeatedly(w, lab.sized(1000))
+
+
+def full_disk(lab: Lab, _: type) -> dict:
+    """On a real 32 MB file system, which takes root to mount."""
+    with world() as w:
+        disk = w.folder / "disk"
+        disk.mkdir()
+        subprocess.run(["mount", "-t", "tmpfs", "-o", "size=32m", "tmpfs", disk], check=True)
+        try:
+            token = w.console.create_token("intake")
+            w.sql("VACUUM INTO ?", str(disk / "carlos.db"))
+            w.env["CARLOS_DB"], ballast = str(disk / "carlos.db"), disk / "ballast"
+            ballast.write_bytes(bytes(24 << 20))
+            door, stored = w.daemon().door, 0
+            while (status := door.intake(suite.many(20), token).status) == 200:
+                stored += 20
+            time.sleep(5)
+            health = door("GET", "/healthz")
+            assert (status, health.status) == (503, 503) and "full" in health.text, health.text
+            ballast.unlink()
+            freed = time.monotonic()
+            suite.until(lambda: door("GET", "/healthz").status == 200)
+            took = time.monotonic() - freed
+            assert door.intake(suite.ses(), token).status == 200
+            suite.until(lambda: len({post.event["id"] for post in w.edge.posts}) == stored + 1)
+            repeats = len(w.edge.posts) - stored - 1
+            return {
+                "acknowledged, all arrived": stored + 1,
+                "repeats": repeats,
+                "s to recover": took,
+            }
+        finally:
+            subprocess.run(["umount", "--lazy", disk], check=True)
+
+
+def stalls(lab: Lab, _: type) -> dict:
+    with world() as w:
+        sns = suite.Sns()
+        w.edge.answers["sns"], daemon = sns.answer, w.daemon()
+
+        def slowest_of_20() -> float:
+            times = []
+            for envelope in [sns.envelope(event) for event in suite.many(20)]:
+                began = time.monotonic()
+                assert daemon.door.intake(envelope).status == 200
+                times.append(time.monotonic() - began)
+            return 1000 * max(times)
+
+        slowest_of_20()
+        alone = slowest_of_20()
+        suite.stall(w, daemon.door, 700)
+        time.sleep(1)
+        figures = {"slowest SNS POST ms, alone": alone, "beside 700 stalled": slowest_of_20()}
+        return figures | {"daemon peak MB": peak_megabytes(daemon.pid)}
+
+
+def soak(lab: Lab, _: type) -> dict:
+    """500 events a second for two minutes, with the 30 days' keep shortened to 20 s."""
+    requests = [lab.sns.request(event) for _, event in work.events(APPS, lab.sized(60_000))]
+    shortened = "import carlos_push as c; c.KEEP_EVENTS, c.PRUNE_SECONDS = 20, 2; c.main()"
+    with Nginx(lab) as edge, Ours(lab, edge.port) as stack, ThreadPoolExecutor() as pool:
+        stack.register(APPS)
+        stack.send([sys.executable, "-c", shortened])
+        calling, sizes = pool.submit(load.call, stack.port, requests, rate=500), []
+        while not calling.done():
+            time.sleep(1)
+            sizes.append([Path(f"{stack.db}{end}").stat().st_size / 1e6 for end in ("", "-wal")])
+        edge.rate(len(calling.result()))
+        figures = {
+            "file MB, half-way": sizes[len(sizes) // 2][0],
+            "file MB, at the end": sizes[-1][0],
+        }
+        return figures | {"largest WAL MB": max(wal for _, wal in sizes)} | memory(stack)
