@@ -38,10 +38,10 @@ import time
 import urllib.parse
 import urllib.request
 from bisect import bisect_left
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from datetime import UTC, datetime
 from email.utils import parsedate_to_datetime
 from functools import cached_property, lru_cache, partial
@@ -177,6 +177,9 @@ class App(NamedTuple):
 
     def host(self, domain: str) -> str:
         return f"{self.name}.{self.account}.{domain}"
+
+    def url(self, domain: str) -> str:
+        return f"https://{self.host(domain)}{self.path}"
 
 
 class Event(NamedTuple):
@@ -358,9 +361,11 @@ def parse_time(text: object) -> float | None:
         return None
     try:
         moment = datetime.fromisoformat(text)
-        return moment.replace(tzinfo=moment.tzinfo or UTC).astimezone(UTC).timestamp()
-    except (ValueError, OverflowError):
+    except ValueError:
         return None
+    return (
+        moment.replace(tzinfo=moment.tzinfo or UTC).timestamp() if 1 < moment.year < 9999 else None
+    )
 
 
 def parse_since(since: object, now: float) -> float:
@@ -398,6 +403,12 @@ def whole_number(text: str) -> int:
     if not re.fullmatch(r"[0-9]{1,18}", text.strip()):
         raise Refused(f"{quoted(text)} is not a whole number: give one like 8")
     return int(text)
+
+
+def push_command(account: str, app: str, path: str | None) -> str:
+    """What turns a push on, or lifts its suspension."""
+    quoted_path = shlex.quote(path or "/mail/events")
+    return f"carlos-push email events push -a {account} --app {app} --path {quoted_path}"
 
 
 def is_loopback(host: str) -> bool:
@@ -546,7 +557,6 @@ _SHAPES = {
     "DeliveryDelay": ("deliveryDelay", "delayedRecipients", ("delayType",)),
     "Reject": ("reject", None, ()),
 }
-_MESSAGE_ID = re.compile(r"[ -~]{1,512}")
 _encode_compactly = json.JSONEncoder(
     ensure_ascii=False, allow_nan=False, check_circular=False, separators=(",", ":")
 ).encode
@@ -575,8 +585,10 @@ def _object(parent: Json, name: str) -> Json:
 def _read_mail(kind: str, ses: Json) -> Event:
     mail = _object(ses, "mail")
     message_id, aws_account = mail.get("messageId"), mail.get("sendingAccountId")
-    if not isinstance(message_id, str) or not _MESSAGE_ID.fullmatch(message_id):
-        raise Refused("mail.messageId is missing or not a message id")
+    if not isinstance(message_id, str) or not (
+        0 < len(message_id) <= 512 and message_id.isprintable()
+    ):
+        raise Refused("mail.messageId must be 1 to 512 printable characters")
     aws_account = aws_account if isinstance(aws_account, str) else None
     return Event(kind, message_id, _caller(ses), aws_account, parse_time(mail.get("timestamp")))
 
@@ -693,11 +705,14 @@ def _is_event(value: Json) -> bool:
     return "eventType" in value or "notificationType" in value
 
 
-def _contents(value: Json) -> list[object] | None:
-    """What a wrapper holds; None if `value` is not one."""
+def _contents(value: object) -> list[object] | None:
+    """What a wrapper or an array holds; None if `value` is neither."""
+    if not isinstance(value, dict):
+        return value if isinstance(value, list) else None
     for name in ("Records", "Messages"):
+        # Objects only: a sender's tags are lists of strings, under any name that it likes.
         if isinstance(records := value.get(name), list):
-            return records
+            return [record for record in records if isinstance(record, dict)]
     for name in ("Message", "Body", "body", "Sns"):
         if isinstance(value.get(name), str | dict):
             return [value[name]]
@@ -714,9 +729,7 @@ def unwrap(value: object, depth: int = 0) -> Iterator[Event | Skipped]:
         yield from _unwrap_text(value, depth)
     elif isinstance(value, dict) and _is_event(value):
         yield parse_event(value)
-    elif (inside := _contents(value) if isinstance(value, dict) else value) and type(
-        inside
-    ) is list:
+    elif inside := _contents(value):
         for item in inside:
             yield from unwrap(item, depth + 1)
     elif depth or inside == [] or value == _TOPIC_GREETING:
@@ -748,10 +761,10 @@ def decode(chunks: Iterable[bytes]) -> Iterator[str]:
 
 
 class _Unreadable(Exception):
-    """No JSON value starts here, as reading `reach` characters showed."""
+    """No JSON value starts here. It runs on for `reach` characters, and may have been `cut`."""
 
-    def __init__(self, fault: str, reach: int) -> None:
-        self.fault, self.reach = fault, reach
+    def __init__(self, fault: str, reach: int, *, cut: bool = True) -> None:
+        self.fault, self.reach, self.cut = fault, reach, cut
 
 
 class _Cursor:
@@ -792,16 +805,18 @@ class _Cursor:
 
     def value(self) -> tuple[object, int]:
         """The JSON value here and its length, without moving."""
-        if self.text.startswith(_TOPIC_GREETING, self.at):
-            return _TOPIC_GREETING, len(_TOPIC_GREETING)
-        size = 16 * KIB
+        size, reach = 16 * KIB, 512  # the parser gives up on depth or digits no sooner than that
         while True:
             window = self.text[self.at : self.at + size]
+            if window.startswith(_TOPIC_GREETING):
+                return _TOPIC_GREETING, len(_TOPIC_GREETING)
             try:
                 return self._decode(window)
             except json.JSONDecodeError as error:
-                if not error.msg.startswith("Unterminated") and error.pos < len(window) - 12:
+                at_end = error.msg.startswith("Unterminated") or error.pos >= len(window) - 12
+                if not at_end and not _TOPIC_GREETING.startswith(window):
                     raise _Unreadable(self._explain(error), error.pos) from None
+                reach = max(reach, len(window))
                 if len(window) == MAX_DOCUMENT:
                     raise _Unreadable(_TOO_LONG, MAX_DOCUMENT) from None
                 if len(window) == size:
@@ -809,9 +824,9 @@ class _Cursor:
                 elif not self.read_more():
                     raise _Unreadable(self._explain(error), len(window)) from None
             except RecursionError:
-                raise _Unreadable(_TOO_DEEP, MAX_NESTING * 8) from None
+                raise _Unreadable(_TOO_DEEP, reach, cut=False) from None
             except ValueError:
-                raise _Unreadable("a number has too many digits", len(window)) from None
+                raise _Unreadable("a number has too many digits", reach, cut=False) from None
 
     def _explain(self, error: json.JSONDecodeError) -> str:
         if error.pos == 0:
@@ -905,7 +920,7 @@ class Documents:
         """A broken document may have swallowed good ones: look inside, while that stays linear."""
         self._reread += error.reach
         too_costly = self._reread > 8 * self._cursor.offset + 2 * MAX_DOCUMENT
-        self._cursor.skip(max(1, error.reach) if too_costly or error.fault == _TOO_DEEP else 1)
+        self._cursor.skip(max(1, error.reach) if too_costly or not error.cut else 1)
 
     def _recover(self) -> None:
         """Move to a line that can start a document, or to an earlier whole event or wrapper.
@@ -919,7 +934,7 @@ class Documents:
             except _Unreadable as error:
                 self._step_past(error)
                 continue
-            if _is_event(cast(Json, value)) or _contents(cast(Json, value)) is not None:
+            if _is_event(cast(Json, value)) or _contents(value) is not None:
                 return
             self._cursor.skip(length)
 
@@ -1202,6 +1217,15 @@ class AppTable(_Queries):
         sql = "UPDATE apps SET owed_from = min(owed_from, ?), revision = revision + 1 WHERE id = ?"
         self._all(sql, event, app)
 
+    def to_resume(self) -> list[App]:
+        return self._apps(
+            "SELECT record FROM app_records WHERE trashed_at IS NULL AND path IS NOT NULL"
+            " AND (suspended_at IS NOT NULL OR resuming) ORDER BY account, name"
+        )
+
+    def note_resuming(self, app: int, resuming: bool) -> None:
+        self._all("UPDATE apps SET resuming = ? WHERE id = ?", resuming, app)
+
     def suspend(self, app: App) -> bool:
         """Suspend an app, unless it has changed since `app` was read."""
         if suspended := self._one(
@@ -1249,7 +1273,14 @@ class IdentityTable(_Queries):
 
 
 class SecretTable(_Queries):
-    """Signing keys and tokens."""
+    """Signing keys, tokens and SNS's certificates."""
+
+    def certificate(self, url: str) -> bytes | None:
+        return cast(bytes | None, self._one("SELECT pem FROM certificates WHERE url = ?", url))
+
+    def add_certificate(self, url: str, pem: bytes, keep: int) -> None:
+        newest = self._one("REPLACE INTO certificates VALUES (?, ?) RETURNING rowid", url, pem)
+        self._all("DELETE FROM certificates WHERE rowid <= ?", newest - keep)
 
     def signing_keys(self) -> list[tuple[int, str, float]]:
         """Oldest first: id, seed, created_at."""
@@ -1321,9 +1352,10 @@ class LogTable(_Queries):
         self._all(sql, event.message_id, app, caller, at)
 
     def senders_of(self, message_id: str, now: float) -> list[tuple[int, str | None]]:
-        """The app, or else the caller, of each earlier event about a mail."""
+        """The app, or else the caller, of earlier events about a mail."""
         return self._all(
-            "SELECT app, caller FROM events WHERE message_id = ?1"
+            "SELECT * FROM (SELECT app, caller FROM events WHERE message_id = ?1"
+            "  ORDER BY app DESC, seq DESC LIMIT 64)"
             " UNION SELECT app, caller FROM sends WHERE message_id = ?1 AND received_at >= ?2",
             *(message_id, now - KEEP_SENDS),
         )
@@ -1456,8 +1488,9 @@ class QueueTable(_Queries):
 
     # Only a failure puts a row in the future, and by no more than the longest delay.
     _MISDATED = (
-        "SELECT event FROM apps CROSS JOIN queue ON app = stint AND due_at >"
-        " max(?1, coalesce(min(last_failure_at, ?1) + ?2, 0)) + 1 WHERE sending LIMIT ?3"
+        "SELECT event FROM apps CROSS JOIN queue ON app = stint AND due_at > ?1 + 1 + iif("
+        " (SELECT rung FROM queue WHERE app = stint AND due_at > ?1 + 1 ORDER BY due_at), ?2, 0)"
+        " WHERE sending LIMIT ?3"
     )
 
     def any_misdated(self, now: float, longest_delay: float) -> bool:
@@ -1570,7 +1603,7 @@ class Locks:
             lock = os.fdopen(os.open(self._folder / name, os.O_RDONLY | os.O_CREAT, 0o644), "rb")
         except OSError as error:
             raise Unavailable(
-                f"cannot make a lock file beside the database: {error.strerror}; check that folder"
+                f"cannot write in {self._folder}: {error.strerror}; check the database's folder"
             ) from error
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -1652,6 +1685,8 @@ class Store:
             tables = self._begin(durable, deadline)
             try:
                 yield tables
+                if durable:
+                    self._check_file()
                 tables.db.commit()
             except BaseException:
                 tables.db.rollback()
@@ -1674,10 +1709,9 @@ class Store:
 
     def probe(self) -> None:
         """Raise unless a write works. After a failure, a write that needs new space."""
-        if self._writer and not self.path.exists():
-            raise Unavailable("the database file is gone: restore it and start again")
         size = 256 * KIB if self._last_write_failed else 8
         with self.write(durable=False, patience=1) as tables:
+            self._check_file()
             tables.db.execute("REPLACE INTO probe VALUES (1, randomblob(?))", (size,))
         self._last_write_failed = False
 
@@ -1692,9 +1726,17 @@ class Store:
         finally:
             self._write_lock.release()
 
+    def _check_file(self) -> None:
+        """SQLite goes on writing to a deleted file without complaint."""
+        with suppress(OSError):
+            if self.path.stat().st_ino == self._inode:
+                return
+        raise Unavailable("the database file was deleted or replaced: restore it, and start again")
+
     def _begin(self, durable: bool, deadline: float) -> Tables:
         if self._closed or not self._writer:
             self._writer = self._open_writer()
+            self._inode = self.path.stat().st_ino
         db = self._writer.db
         if durable != self._durable:
             db.executescript("PRAGMA synchronous = " + ("FULL" if durable else "NORMAL"))
@@ -1743,7 +1785,7 @@ class Store:
             if owner != APPLICATION_ID:
                 raise self._explain(sqlite3.DatabaseError("file is not a database"))
             if version > FORMAT_VERSION:
-                raise Refused(
+                raise Unavailable(
                     f"{self.path} is from a newer version (format {version}; this one reads "
                     f"{FORMAT_VERSION}): upgrade carlos-push"
                 )
@@ -1777,7 +1819,7 @@ class Store:
 
     def _explain(self, error: sqlite3.Error) -> CarlosError:
         if str(error) == "file is not a database":
-            return Refused(f"{self.path} is not a carlos-push database: name another with --db")
+            return Unavailable(f"{self.path} is not a carlos-push database: name another with --db")
         advice = {
             "database is locked": "another process is holding it; try again",
             "database or disk is full": "free some disk space",
@@ -2010,7 +2052,10 @@ class Resolver:
             return [(socket.AF_INET if version == 4 else socket.AF_INET6, (host, port))]
         mine: Future[list[Any]] = Future()
         if (lookup := self._pending.setdefault((host, port), mine)) is mine:
-            threading.Thread(target=self._look_up, args=(host, port), daemon=True).start()
+            try:
+                threading.Thread(target=self._look_up, args=(host, port), daemon=True).start()
+            except RuntimeError as error:
+                self._pending.pop((host, port)).set_exception(error)
         return lookup.result(deadline - time.monotonic())
 
     def _look_up(self, host: str, port: int) -> None:
@@ -2126,7 +2171,7 @@ class Connection:
         wire.deadline = min(call.deadline, time.monotonic() + BODY_GRACE_SECONDS)
         try:
             return head.read(MAX_ANSWER // 2), head.isclosed() and not wire.ended
-        except (OSError, ValueError, http.client.HTTPException):
+        except Exception:  # whatever a mangled body makes http.client raise
             return b"", False
 
 
@@ -2298,7 +2343,7 @@ LADDER = (MINUTE, 5 * MINUTE, 15 * MINUTE, HOUR, 3 * HOUR, 6 * HOUR, 12 * HOUR)
 LONGEST_RETRY_AFTER = HOUR
 SUSPEND_AFTER = 24 * HOUR
 LONGEST_GAP = 14 * HOUR
-NO_DOMAIN = "there is no apps domain: set CARLOS_APPS_DOMAIN or --apps-domain"
+NO_DOMAIN = "there is no apps domain: set CARLOS_APPS_DOMAIN (in the library, apps_domain=)"
 
 # ---- One POST, and what it means -----------------------------------------------------------------
 
@@ -2308,13 +2353,10 @@ class Hook:
 
     def __init__(self, app: App, domain: str, seeds: list[str], client: Client, clock: Clock):
         self._seeds, self._client, self._clock = seeds, client, clock
-        host = app.host(domain)
-        self.url = f"https://{host}{app.path}"
+        host, self.url = app.host(domain), app.url(domain)
         self._addressed = f',"account":"{app.account}","app":"{app.name}","host":"{host}"'.encode()
 
-    def post(
-        self, summary: bytes, ses: bytes, wanted: Callable[[], bool] = lambda: True
-    ) -> Attempt:
+    def post(self, summary: bytes, ses: bytes, wanted: Callable[[], bool]) -> Attempt:
         body = b'%b%b,"ses":%b}' % (summary[:-1], self._addressed, ses)
         at, began = self._clock(), time.monotonic()
         headers = {
@@ -2546,7 +2588,7 @@ class Courier:
             return TurnEnd()
         app, seeds, rows = found
         hook = Hook(app, self._domain, seeds, self._client, self._clock)
-        unchanged = self._watch(app, began)
+        unchanged = self.watch(app, began)
         attempts: list[Attempt] = []
         try:
             for row in rows:
@@ -2564,7 +2606,7 @@ class Courier:
     def close_idle(self) -> None:
         self._client.close_idle(IDLE_SECONDS)
 
-    def _watch(self, app: App, checked: float) -> Callable[[], bool]:
+    def watch(self, app: App, checked: float) -> Callable[[], bool]:
         """A test that no process has changed the app since it was read, at `checked`."""
 
         def unchanged() -> bool:
@@ -2764,10 +2806,13 @@ class Sender:
     def _fill(self) -> None:
         active = self.leading and not self._courier.stopping.is_set()
         while active and (app := self._rota.take()) is not None:
+            # A submit that raises may have queued the work, so the turn goes to whoever pops it.
+            claim = [app]
             try:
-                self._pool.submit(self._work, app)
+                self._pool.submit(lambda claim: self._work(claim.pop()), claim)
             except RuntimeError:  # the interpreter is exiting, or has no thread to give
-                self._rota.finish(app, TurnEnd(), self._clock())
+                with suppress(IndexError):
+                    self._rota.finish(claim.pop(), TurnEnd(), self._clock())
                 break
         if not self._rota.busy:
             self._quiet.notify_all()
@@ -2794,6 +2839,7 @@ class Sender:
 # ==================================================================================================
 
 PROVISIONER_SECONDS = 20.0
+NO_PROVISIONER = "there is no provisioner: set CARLOS_CONFIG_DIR or CARLOS_PROVISIONER"
 
 # ---- Provisioners --------------------------------------------------------------------------------
 
@@ -2883,7 +2929,9 @@ class Program:
             try:
                 status = self._wait([self._program, *arguments], value, output)
             except OSError as error:
-                raise ProvisionerError(f"cannot run {self._program}: {error.strerror}") from error
+                raise ProvisionerError(
+                    f"cannot run {self._program}: {error.strerror}; give its full path"
+                ) from error
             if status:
                 output.seek(max(0, output.seek(0, os.SEEK_END) - 200))
                 words = output.read().decode(errors="replace").strip().rpartition("\n")[2]
@@ -3029,8 +3077,9 @@ class Intake:
             if not isinstance(chunk, bytes):
                 raise Refused("ingest reads bytes: open the file in binary mode")
             yield chunk
-            if not file.seekable() and not select.select([file], [], [], 0.01)[0]:
-                self.flush()
+            with suppress(OSError, TypeError, ValueError):  # it has no descriptor to ask
+                if not select.select([file], [], [], 0.01)[0]:
+                    self.flush()
 
     def reject(self, error: str) -> None:
         self.counts["invalid"] += 1
@@ -3070,14 +3119,21 @@ class _Core:
         parallel: int = 8,
         clock: Clock = time.time,
     ) -> None:
-        if not isinstance(parallel, int) or not 1 <= parallel <= 256:
-            raise Refused(f"parallel must be a whole number from 1 to 256, not {quoted(parallel)}")
+        for fine, rule in (
+            (isinstance(path, str | os.PathLike) and path != ":memory:", "path must name a file"),
+            (parallel in range(1, 257), "parallel must be a whole number from 1 to 256"),
+            (isinstance(connect_to, str | None), "connect_to must be text: SUFFIX=HOST:PORT"),
+            (not isinstance(provisioner, str | Path), "provisioner must be like EnvDir(folder)"),
+            (callable(clock) and isinstance(clock(), int | float), "clock must give Unix seconds"),
+        ):
+            if not fine:
+                raise Refused(rule)
         self.apps_domain = check_domain(apps_domain) if apps_domain else None
         self.provisioner, self.clock = provisioner, clock
         self._client, self._metrics = Client(connect_to or ""), Metrics()
         self._store = store = Store(path, clock)
-        courier = Courier(store, self._client, self.apps_domain or "", clock, self._metrics)
-        self._sender = Sender(store, courier, parallel, clock)
+        self._courier = Courier(store, self._client, self.apps_domain or "", clock, self._metrics)
+        self._sender = Sender(store, self._courier, parallel, clock)
         self._commit_events: SharedCommit[list[Event], Filed] = SharedCommit(
             store, lambda tables, batches: Filing(tables, clock()).file(batches), durable=True
         )
@@ -3126,9 +3182,7 @@ class _Core:
         """Deliver a key, or with None remove it. An error ends with the `aftermath`."""
         job = f"{'deliver' if key else 'remove'} {KEY_NAME} for {account}/{app}"
         if not self.provisioner:
-            raise NotConfigured(
-                f"no provisioner to {job}: set CARLOS_CONFIG_DIR or CARLOS_PROVISIONER; {aftermath}"
-            )
+            raise NotConfigured(f"cannot {job}, as {NO_PROVISIONER}; {aftermath}")
         try:
             if key:
                 self.provisioner.set(account, app, KEY_NAME, key)
@@ -3159,6 +3213,9 @@ class _Core:
             self._provision(app.account, app.name, None, aftermath)
             with self._store.write() as tables:
                 tables.apps.note_key(app.id, None)
+
+
+_KEPT = "the app is kept: run this again"
 
 
 class _Apps(_Core):
@@ -3232,20 +3289,32 @@ class _Apps(_Core):
 
     def purge_app(self, account: str, app: str) -> None:
         """Forget a trashed app and everything about it."""
+        self._remove_leftover_key(self._trashed(account, app), _KEPT)
         with self._locked(account):
-            found = self._app(account, app, trashed_too=True)
-            if found.trashed_at is None:
-                raise Refused(f"{found} is not in the trash: run `apps delete {found.flags}` first")
-            self._forget([found])
+            found = self._trashed(account, app)
+            self._retire([found])
+        self._forget(found)
 
     def reap_account(self, account: str) -> None:
         """Forget an account, its apps and its tokens."""
-        with self._locked(account):
+        while True:
             with self._store.read() as tables:
-                apps = tables.apps.of(account)
-            self._forget(apps)
-            with self._store.write() as tables:
-                tables.apps.delete_account(account)
+                apps = tables.apps.of(check_name("account", account))
+            for app in apps:
+                self._remove_leftover_key(app, _KEPT)
+            with self._locked(account):
+                with self._store.write() as tables:
+                    if not (apps := tables.apps.of(account)):
+                        tables.apps.delete_account(account)
+                        return
+                self._retire(apps)
+            for app in apps:
+                self._forget(app)
+
+    def _trashed(self, account: str, name: str) -> App:
+        if (app := self._app(account, name, trashed_too=True)).trashed_at is None:
+            raise Refused(f"{app} is not in the trash: run `apps delete {app.flags}` first")
+        return app
 
     def _check_vacant(self, tables: Tables, account: str, name: str) -> None:
         self._check_account(tables, account)
@@ -3255,18 +3324,19 @@ class _Apps(_Core):
             raise Refused(f"{app} is in the trash, which reserves its name: restore or purge it")
 
     def _relocate(self, account: str, name: str, new_account: str, new_name: str) -> str | None:
-        with self._locked(account, new_account):
-            with self._store.read() as tables:
-                moved = tables.apps.named(new_account, check_name("app", new_name))
-                begun = moved and moved.leftover_key == f"{account}/{name}"
-                unfinished = begun and not tables.apps.named(account, name)
-            app = (
-                moved if moved and unfinished else self._carry(account, name, new_account, new_name)
-            )
-            try:
-                self._remove_leftover_key(app, "the key is left there; run this again to remove it")
-            except (ProvisionerError, NotConfigured) as error:
-                return str(error)
+        place = check_name("account", account), check_name("app", name)
+        with self._store.read() as tables:
+            app = tables.apps.named(*place)
+            moved = tables.apps.named(check_name("account", new_account), new_name)
+        if app or not moved or moved.leftover_key != "/".join(place):  # else only the key is left
+            with suppress(ProvisionerError, NotConfigured):  # it was named when it was left
+                self._remove_leftover_key(self._app(*place), "")
+            with self._locked(account, new_account):
+                moved = self._carry(*place, new_account, new_name)
+        try:
+            self._remove_leftover_key(moved, "the key is left there; run this again to remove it")
+        except (ProvisionerError, NotConfigured) as error:
+            return str(error)
         return None
 
     def _carry(self, account: str, name: str, new_account: str, new_name: str) -> App:
@@ -3288,28 +3358,38 @@ class _Apps(_Core):
             raise
 
     def _remove_leftover_key(self, app: App, aftermath: str) -> None:
-        if app.leftover_key:
-            account, name = app.leftover_key.split("/")
-            self._provision(account, name, None, aftermath)
+        """Remove the key from a former name's config, unless another app has that name now."""
+        if not app.leftover_key:
+            return
+        account, name = app.leftover_key.split("/")
+        with self._store.locks.hold(account):
+            with self._store.read() as tables:
+                vacant = not tables.apps.named(account, name)
+            if vacant:
+                self._provision(account, name, None, aftermath)
             with self._store.write() as tables:
                 tables.apps.note_leftover_key(app.id, None)
 
-    def _forget(self, apps: list[App]) -> None:
-        """Each app's row goes last, so that running this again finishes an interrupted job."""
+    def _retire(self, apps: list[App]) -> None:
         for app in apps:
-            self._unhook(app, "the app is kept, with its push off: run this again")
-        for app in apps:
-            with self._store.write() as tables:
+            self._unhook(app, f"its push is off, but {_KEPT}")
+        with self._store.write() as tables:
+            for app in apps:
                 tables.apps.trash(app.id, self.clock())
-                tables.identities.release(app.id)
-            self._store.in_batches(partial(self._forget_some, app.id), durable=True)
 
-    @staticmethod
-    def _forget_some(app: int, tables: Tables) -> bool:
-        if not (more := tables.log.forget(app)):
-            tables.identities.release(app)
-            tables.apps.delete(app)
-        return more
+    def _forget(self, retired: App) -> None:
+        """The app's row goes last, so that running this again finishes an interrupted job."""
+
+        def forget_some(tables: Tables) -> bool:
+            app = tables.apps.get(retired.id)
+            if app and (app.trashed_at is None or app.key is not None):
+                raise Refused(f"{app} was restored meanwhile, with part of its log")
+            if not (more := tables.log.forget(retired.id)):
+                tables.identities.release(retired.id)
+                tables.apps.delete(retired.id)
+            return more
+
+        self._store.in_batches(forget_some, durable=True)
 
 
 class _Identities(_Core):
@@ -3422,7 +3502,7 @@ class _Log(_Core):
         given = {name: value for name, value in filters.items() if value is not None}
         for name, value in given.items():
             if name not in readers or not isinstance(value, str):
-                raise Refused(f"cannot filter by {quoted(name)}: give {', '.join(readers)} as text")
+                raise Refused(f"{quoted(name)} must be text, and one of {', '.join(readers)}")
         return LogFilter(**{n: readers[n](_whole_characters(str(v))) for n, v in given.items()})
 
     def _page(
@@ -3504,7 +3584,10 @@ class _Push(_Core):
         mark = os.urandom(16).hex()
         event = {"id": f"evt_{mark}", "type": "Test", "timestamp": iso(self.clock())}
         rest: Json = {"message_id": f"test-{mark}", "recipients": [], "suppress": False, "tags": {}}
-        a = hook.post(_strict_json(event | rest).encode(), b"{}")
+        try:
+            a = hook.post(_strict_json(event | rest).encode(), b"{}", self._courier.watch(found, 0))
+        except _Withdrawn:
+            raise Refused(f"{found} was changed during the test: run it again") from None
         answer = a.answer.decode(errors="replace")
         return TestResult(not a.error, hook.url, a.status, a.error, round(a.seconds * 1000), answer)
 
@@ -3527,7 +3610,7 @@ class _Push(_Core):
     def resume(self) -> list[Json]:
         """Lift every live app's suspension, and replay what it missed."""
         with self._store.read() as tables:
-            apps = [a for a in tables.apps.of(None) if a.state == "suspended" and not a.trashed_at]
+            apps = tables.apps.to_resume()
         resumed = []
         for app in apps:
             with suppress(NotFound, Refused):  # it was changed meanwhile
@@ -3540,11 +3623,14 @@ class _Push(_Core):
             if app.path is None:
                 raise Refused(self._not_on(app))
             tables.apps.hook(app.id, app.path, app.types)
+            tables.apps.note_resuming(app.id, True)
         with self._store.read() as tables:
             _, since = tables.log.missed(app)
-        if since is None:
-            return 0
-        return self._replay_since(account, name, since, False, first=app.owed_from or 0)
+        first = app.owed_from or 0
+        queued = 0 if since is None else self._replay_since(account, name, since, False, first)
+        with self._store.write() as tables:
+            tables.apps.note_resuming(app.id, False)
+        return queued
 
     def _status(self, tables: Tables, app: App) -> PushStatus:
         seeds = {key: seed for key, seed, _ in tables.secrets.signing_keys()}
@@ -3557,7 +3643,7 @@ class _Push(_Core):
             app=app.name,
             state=app.state,
             path=app.path,
-            url=f"https://{app.host(domain)}{app.path}" if app.path and domain else None,
+            url=app.url(domain) if app.path and domain else None,
             types=app.types,
             key=public_key(seeds.get(app.key or 0) or seeds[max(seeds)]),
             queued=queued,
@@ -3586,7 +3672,7 @@ class _Push(_Core):
 
     @staticmethod
     def _not_on(app: App) -> str:
-        command = f"email events push {app.flags} --path {shlex.quote(app.path or '/PATH')}"
+        command = push_command(app.account, app.name, app.path)
         return f"the push for {app} is {app.state}: run `{command}` first"
 
     def _requeue(self, tables: Tables, app: App, events: list[int], accepted_too: bool) -> int:
@@ -3619,14 +3705,14 @@ class _Push(_Core):
             current = self._find(tables, account, name)
             if current.id != app.id:
                 raise NotFound(f"{app} was replaced during the replay: run it again")
+            if queued:  # the batches before this one are committed
+                self._sender.wake([Due(app.id, current.standing, current.revision, 0)])
             places = tables.log.oldest_first(current, after, among)
             queued += self._requeue(tables, current, [event for _, event in places], accepted_too)
             after = places[-1] if places else after
             return bool(places)
 
         self._store.in_batches(replay_some, durable=True)
-        if queued:
-            self._wake(app)
         return queued
 
 
@@ -3635,8 +3721,10 @@ class _Secrets(_Core):
 
     def show_keys(self) -> Json:
         """The public keys, oldest first, and the apps that have yet to get the newest."""
-        with self._store.write() as tables:  # a key that has been shown must be the one kept
+        with self._store.snapshot() as tables:
             keys, waiting = tables.secrets.signing_keys(), tables.secrets.hooks_without_newest_key()
+        if not keys:
+            raise NotFound("there is no key yet: it is made with the first account")
         return {
             "keys": [{"key": public_key(seed), "created_at": iso(at)} for _, seed, at in keys],
             "waiting": [str(app) for app in waiting],
@@ -3644,10 +3732,11 @@ class _Secrets(_Core):
 
     def rotate_keys(self) -> Json:
         """Start a rotation unless one is under way, and deliver the new key to every hook."""
+        self.show_keys()  # a refusal must not create the file
         with self._store.write() as tables:
             apps = [app for app in tables.apps.of(None) if app.path]
             if apps and not self.provisioner:
-                self._provision(apps[0].account, apps[0].name, "a key", "no key was made")
+                raise NotConfigured(f"no key was made, as {NO_PROVISIONER}")
             if len(tables.secrets.signing_keys()) == 1:
                 tables.secrets.add_key(self.clock())
         failures = [failure for app in apps if (failure := self._redeliver_key(app))]
@@ -3658,6 +3747,7 @@ class _Secrets(_Core):
 
     def finish_rotation(self) -> Json:
         """Drop the old key."""
+        self.show_keys()
         with self._store.write() as tables:
             if len(tables.secrets.signing_keys()) == 1:
                 raise Refused("no rotation is under way: start one with `keys rotate`")
@@ -3914,7 +4004,7 @@ class Request(http.server.BaseHTTPRequestHandler):
 
     @contextmanager
     def body(self, limit: int) -> Iterator[IO[bytes]]:
-        """The whole body. Only one large body is in use at a time, to bound memory."""
+        """The whole body. To bound memory, large ones of each limit are used one at a time."""
         if "Content-Length" not in self.headers:
             self._unread = sys.maxsize
             raise Rejection(411, "this door needs a body, with its Content-Length")
@@ -3928,7 +4018,7 @@ class Request(http.server.BaseHTTPRequestHandler):
             file = stack.enter_context(tempfile.TemporaryFile()) if large else io.BytesIO()
             self._receive(file)
             if large:
-                stack.enter_context(self.server.large_body)
+                stack.enter_context(self.server.large_body[limit])
             yield file
 
     def _receive(self, file: IO[bytes]) -> None:
@@ -3952,11 +4042,8 @@ class Request(http.server.BaseHTTPRequestHandler):
             self.send_header("Connection", "close")
         self.end_headers()
         self.wire.write(b"" if self.command == "HEAD" else body)
-        self.wire.deadline = time.monotonic() + BODY_SECONDS
-        if len(body) > SMALL_BODY:
-            self.server.wait_on(self.wire, BODY_SECONDS)
-        self.wire.push()
         self.server.wait_on(self.wire, BODY_SECONDS)
+        self.wire.push()
 
     def _linger(self) -> None:
         """Closing on unread bytes resets the connection, and the caller could lose the answer."""
@@ -3981,8 +4068,8 @@ class Server(socketserver.TCPServer):
         self._watchdog = Watchdog()
         self._changed = threading.Condition(threading.Lock())
         self._open: set[Wire] = set()
-        self._waiting: dict[Wire, None] = {}  # longest first
-        self.large_body = threading.Lock()
+        self._waiting: dict[Wire, float] = {}  # since when; longest first
+        self.large_body: dict[int, threading.Lock] = defaultdict(threading.Lock)  # by limit
         self.closing = False
         self.address_family = socket.AF_INET6 if ":" in address[0] else socket.AF_INET
         try:
@@ -4009,15 +4096,16 @@ class Server(socketserver.TCPServer):
         self.server_close()
         with self._changed:
             while self._open:
-                for wire in list(self._waiting):
-                    self._watchdog.cut(wire)
+                for wire, since in self._waiting.copy().items():
+                    if time.monotonic() - since > 0.05:  # an answer has had time to leave
+                        self._watchdog.cut(wire)
                 self._changed.wait(0.05)
 
     def wait_on(self, wire: Wire, seconds: float) -> None:
         """It is the caller's move, and it has so long."""
         wire.deadline = time.monotonic() + seconds
         self._waiting.pop(wire, None)
-        self._waiting[wire] = None
+        self._waiting[wire] = time.monotonic()
 
     def work_on(self, wire: Wire) -> None:
         wire.deadline = math.inf
@@ -4081,7 +4169,8 @@ def reply_to_error(error: Exception) -> Reply:
     elif not isinstance(error, CarlosError):
         log.error("a request failed unexpectedly", exc_info=error)
         message = "an unexpected error, which is in the log: try again"
-    return Rejection(_ERROR_STATUS.get(cast(Any, type(error)), 503), message).reply
+    statuses = (status for kind, status in _ERROR_STATUS.items() if isinstance(error, kind))
+    return Rejection(next(statuses, 503), message).reply
 
 
 def credential(request: Request, *, basic: bool) -> str:
@@ -4121,21 +4210,26 @@ def fetch_from_sns(client: Client, url: str, what: str) -> bytes:
 class Certificates:
     """SNS's keys by URL. Anyone can make a URL up, so fetches are rationed."""
 
-    def __init__(self, client: Client, clock: Clock) -> None:
-        self._client, self._clock = client, clock
-        self._keys: dict[str, RsaKey] = {}
+    def __init__(self, store: Store, client: Client, clock: Clock) -> None:
+        self._store, self._client, self._clock = store, client, clock
         self._fetching = threading.Lock()
         self._allowance, self._counted_at = float(FETCH_BURST), clock()
+        self.key_at = lru_cache(MAX_CERTIFICATES)(self._load)
 
-    def key_at(self, url: str) -> RsaKey:
-        if key := self._keys.get(url):
+    def _load(self, url: str) -> RsaKey:
+        if key := self._stored(url):
             return key
         if not self._fetching.acquire(timeout=2):
             raise Unavailable("another certificate is being fetched: try again")
         try:
-            return self._keys.get(url) or self._fetch(url)
+            return self._stored(url) or self._fetch(url)
         finally:
             self._fetching.release()
+
+    def _stored(self, url: str) -> RsaKey | None:
+        with self._store.read() as tables:
+            pem = tables.secrets.certificate(url)
+        return certificate_key(pem) if pem else None
 
     def _fetch(self, url: str) -> RsaKey:
         now = self._clock()
@@ -4144,10 +4238,9 @@ class Certificates:
         if self._allowance < 1:
             raise Unavailable("too many new certificates at once: try again")
         self._allowance -= 1
-        key = certificate_key(fetch_from_sns(self._client, url, "fetch SNS's certificate"))
-        if len(self._keys) >= MAX_CERTIFICATES:
-            del self._keys[next(iter(self._keys))]
-        self._keys[url] = key
+        key = certificate_key(pem := fetch_from_sns(self._client, url, "fetch SNS's certificate"))
+        with self._store.write(durable=False) as tables:
+            tables.secrets.add_certificate(url, pem, MAX_CERTIFICATES)
         return key
 
 
@@ -4158,57 +4251,62 @@ class IntakeDoor:
     """POST /intake/ses."""
 
     def __init__(self, console: Console, topics: Iterable[str]) -> None:
-        self._console, self._topics = console, {t: sns_host(t) for t in topics}
-        self._certificates = Certificates(console._client, console.clock)
+        self._console = console
+        self._topics = {topic for topic in topics if sns_host(topic)}  # which refuses a bad ARN
+        self._certificates = Certificates(console._store, console._client, console.clock)
 
     def __call__(self, request: Request) -> Reply:
         """Any answer but a 5xx makes SNS drop its message, so each is logged and counted."""
         try:
             request.check_framing()
-            result = self._receive(request)
+            reply, reason = self._receive(request), "invalid"
         except Exception as error:
             reply = reply_to_error(error)
-            self._note_refusal(_REASONS.get(reply.status, "bad_request"), reply)
-            return reply
-        return json_reply(result._asdict()) if not isinstance(result, Reply) else result
+            reason = _REASONS.get(reply.status, "bad_request")
+        if reply.status != 200:
+            self._console._metrics.count("refusals", {reason: 1})
+            log.warning("intake answered %d: %s", reply.status, json.loads(reply.body)["error"])
+        return reply
 
-    def _note_refusal(self, reason: str, reply: Reply) -> None:
-        self._console._metrics.count("refusals", {reason: 1})
-        log.warning("intake answered %d: %s", reply.status, json.loads(reply.body)["error"])
-
-    def _receive(self, request: Request) -> IngestResult | Reply:
+    def _receive(self, request: Request) -> Reply:
         secret = credential(request, basic=True)
         token = self._console.authenticate(secret) if secret else None
         trusted = token is not None and token.role == "intake"
         with request.body(MAX_DOCUMENT if trusted else MAX_UNSIGNED_REQUEST) as file:
-            envelope = self._envelope(file, trusted)
-            if trusted and (not envelope or envelope["Type"] == "Notification"):
-                file.seek(0)
+            if trusted and not self._is_confirmation(file):
                 return self._take_batch(file)
-        if not envelope or envelope["TopicArn"] not in self._topics:
-            why = "its topic is not in CARLOS_SNS_TOPICS" if envelope else "it is not from SNS"
-            raise unauthorized(f"a message needs an intake token: {why}", basic=True)
-        check_sns_signature(envelope, self._certificates.key_at)
+            envelope = self._envelope(file)
+        self._verify(envelope)
         return self._take_verified(envelope)
 
     @staticmethod
-    def _envelope(file: IO[bytes], trusted: bool) -> Json | None:
-        """The text fields of an SNS envelope. With a token, only a confirmation matters."""
-        if trusted and b'Confirmation"' not in file.read(SMALL_BODY):
-            return None
+    def _envelope(file: IO[bytes]) -> Json:
+        """The text fields of an SNS envelope; none for anything else."""
         file.seek(0)
         fields = {n: v for n, v in (json_object(file) or {}).items() if isinstance(v, str)}
-        return fields if fields.get("Type") in SNS_SIGNED_FIELDS and "TopicArn" in fields else None
+        return fields if fields.get("Type") in SNS_SIGNED_FIELDS and "TopicArn" in fields else {}
 
-    def _take_batch(self, file: IO[bytes]) -> IngestResult | Reply:
+    def _is_confirmation(self, file: IO[bytes]) -> bool:
+        small = not file.read(SMALL_BODY + 1)[SMALL_BODY:]
+        return small and self._envelope(file).get("Type", "").endswith("Confirmation")
+
+    def _verify(self, envelope: Json) -> None:
+        if envelope.get("TopicArn") not in self._topics:
+            why = "its topic is not in CARLOS_SNS_TOPICS" if envelope else "it is not from SNS"
+            raise unauthorized(f"this message needs an intake token: {why}", basic=True)
+        check_sns_signature(envelope, self._certificates.key_at)
+
+    def _take_batch(self, file: IO[bytes]) -> Reply:
+        file.seek(0)
         result = self._console.ingest(file)
-        if not result.invalid:
-            return result
-        reply = json_reply(result._asdict() | {"error": result.errors[0]}, 400)
-        self._note_refusal("invalid", reply)
-        return reply
+        if result.invalid:
+            try:
+                self._verify(self._envelope(file) if file.tell() <= MAX_UNSIGNED_REQUEST else {})
+            except (Rejection, InvalidSignature):
+                return json_reply(result._asdict() | {"error": result.errors[0]}, 400)
+        return self._accept(result)
 
-    def _take_verified(self, envelope: Json) -> IngestResult:
+    def _take_verified(self, envelope: Json) -> Reply:
         topic = envelope["TopicArn"]
         if envelope["Type"] == "SubscriptionConfirmation":
             url = sns_url(envelope, "SubscribeURL")
@@ -4217,10 +4315,13 @@ class IntakeDoor:
         elif envelope["Type"] == "UnsubscribeConfirmation":
             log.warning("unsubscribed from %s: no more events will come; subscribe again", topic)
         # Only the Message is signed, so nothing else in the envelope is read for events.
-        result = self._console.ingest({"Message": envelope["Message"]})
+        return self._accept(self._console.ingest({"Message": envelope["Message"]}))
+
+    @staticmethod
+    def _accept(result: IngestResult) -> Reply:
         if result.invalid:
-            log.warning("a message from %s is invalid: %s", topic, result.errors[0])
-        return result
+            log.warning("a message from SNS is invalid: %s", result.errors[0])
+        return json_reply(result._asdict())
 
 
 # ---- The status page -----------------------------------------------------------------------------
@@ -4257,11 +4358,6 @@ def condition(status: PushStatus) -> str:
     return "failing" if status.state == "on" and status.failing_since else status.state
 
 
-def push_command(status: PushStatus) -> str:
-    path = shlex.quote(status.path or "/mail/events")
-    return f"carlos-push email events push -a {status.account} --app {status.app} --path {path}"
-
-
 def describe_counts(status: PushStatus) -> str:
     return f"{status.queued:,} queued, {status.delivered:,} delivered, {status.given_up:,} given up"
 
@@ -4288,7 +4384,8 @@ def _app_card(status: PushStatus, hours: list[tuple[int, int]], now: float) -> s
             f"<p>Last failure {ago(failure['at'], now)}: {html.escape(failure['error'])}</p>"
         )
     if status.suspended:
-        lines.append(f"<p>To lift it: <code>{html.escape(push_command(status))}</code></p>")
+        command = html.escape(push_command(status.account, status.app, status.path))
+        lines.append(f"<p>To lift it: <code>{command}</code></p>")
     name, state = html.escape(f"{status.account}/{status.app}"), condition(status)
     heading = f'<h2>{name}</h2><b class="{state}">{state}</b>'
     return f"<article><div>{heading}{''.join(lines)}</div>{_chart(hours)}</article>"
@@ -4348,7 +4445,7 @@ class Doors:
         self._pages = {"/healthz": self._healthz, "/metrics": self._metrics, "/": self._status_page}
         self._in_hand: Counter[str | None] = Counter()
         self._lock = threading.Lock()
-        self._long_reads = threading.Semaphore(2)
+        self._reading: dict[str | None, threading.Lock] = defaultdict(threading.Lock)
 
     def __call__(self, request: Request) -> Reply:
         path, _, query = request.path.partition("?")
@@ -4360,9 +4457,13 @@ class Doors:
             return self._app_door(request, method, match, query)
         if path in self._pages and method == "GET":
             return self._pages[path](request)
+        if "x-amz-sns-message-type" in request.headers:
+            log.warning("SNS called a wrong URL, and its message is lost: subscribe /intake/ses")
         if path in self._pages or path == "/intake/ses":
             raise self._wrong_method(["GET" if path in self._pages else "POST"])
-        raise Rejection(404, _NOT_FOUND)
+        raise Rejection(
+            404, _NOT_FOUND if path.startswith("/api/") else "no such door: check the URL"
+        )
 
     @staticmethod
     def _wrong_method(allowed: list[str]) -> Rejection:
@@ -4370,18 +4471,22 @@ class Doors:
 
     def _token(self, request: Request, *, basic: bool) -> Token:
         if not (token := self._console.authenticate(credential(request, basic=basic))):
-            raise unauthorized("this door needs a valid token: see `tokens create`", basic=basic)
+            raise unauthorized(
+                "this door needs a valid token: ask the operator for one", basic=basic
+            )
         return token
 
     @contextmanager
-    def _share(self, token: Token) -> Iterator[None]:
-        """No account's requests may take up all of the connections."""
+    def _share(self, token: Token, *, long_read: bool) -> Iterator[None]:
+        """No account may take all of the connections, or run more than one long read."""
         with self._lock:
             if self._in_hand[token.account] >= MAX_TENANT_REQUESTS:
                 raise Rejection(429, "too many requests at once: try again", {"Retry-After": "1"})
             self._in_hand[token.account] += 1
+            turn = self._reading[token.account] if long_read else nullcontext()
         try:
-            yield
+            with turn:
+                yield
         finally:
             with self._lock:
                 self._in_hand -= Counter([token.account])
@@ -4399,7 +4504,7 @@ class Doors:
     def _status_page(self, request: Request) -> Reply:
         if (token := self._token(request, basic=True)).role == "intake":
             raise Rejection(403, "an intake token sees no apps: use another role's")
-        with self._share(token), self._long_reads:
+        with self._share(token, long_read=True):
             apps, total = self._console.overview(token.account, PAGE_APPS)
             return Reply(200, status_page(apps, total, self._console.clock()), _PAGE_HEADERS)
 
@@ -4411,10 +4516,7 @@ class Doors:
             raise self._wrong_method(list(doors))
         try:
             self._admit(token, door, account, app)
-            with (
-                self._share(token),
-                self._long_reads if door.operation == "events" else ExitStack(),
-            ):
+            with self._share(token, long_read=door.operation == "events"):
                 arguments = self._arguments(request, door, query)
                 result = getattr(self._console, door.operation)(account, app, **arguments)
         except NotFound:
@@ -4437,21 +4539,18 @@ class Doors:
 
     @staticmethod
     def _arguments(request: Request, door: AppDoor, query: str) -> Json:
-        given: Json | None = {}
+        given: Json | None = None if door.fields else {}
         if door.method == "GET" and door.fields:
             # A + in an address or a time is far likelier meant as itself than as a space.
             given = dict(urllib.parse.parse_qsl(re.sub(r"(?<=\w)\+(?=\w)", "%2B", query)))
             if "limit" in given:
                 given["limit"] = whole_number(given["limit"])
-        elif door.fields:
-            given = None
-            if 0 < request.length <= SMALL_BODY or request.length > MAX_DOCUMENT:
-                with request.body(MAX_DOCUMENT) as file:
-                    given = json_object(file)
+        elif door.fields and request.length:
+            with request.body(MAX_DOCUMENT) as file:
+                given = json_object(file) if request.length <= SMALL_BODY else None
         if given is None or not set(given) <= set(door.fields):
-            raise Refused(
-                f"send {'a query' if query else 'a JSON object'} of only {', '.join(door.fields)}"
-            )
+            form = "a query" if door.method == "GET" else "a small JSON object"
+            raise Refused(f"send {form} of only {', '.join(door.fields)}")
         return {"path": None} | given if "path" in door.fields else given
 
 
@@ -4467,7 +4566,7 @@ class RemoteConsole:
         if match[1] == "http" and not is_loopback(match[2].strip("[]")):
             raise Refused("a token never travels over plain HTTP: use https:// in CARLOS_URL")
         if not re.fullmatch(r"[!-~]+", token.strip()):
-            raise NotConfigured("CARLOS_URL needs CARLOS_TOKEN: get one from `tokens create`")
+            raise NotConfigured("CARLOS_URL needs CARLOS_TOKEN: ask the operator for one")
         self._url, self._client = url.rstrip("/"), Client(connect_to)
         self._headers = {
             "Authorization": "Bearer " + token.strip(),
@@ -4591,19 +4690,21 @@ def status_lines(status: PushStatus) -> list[str]:
 
 
 def _next_step(status: PushStatus) -> list[str]:
+    command = push_command(status.account, status.app, status.path)
     if status.state == "off":
-        return [f"To turn it on: {push_command(status)}"]
+        return [f"To turn it on: {command}"]
     if status.state == "suspended":
-        return [f"Once the app is fixed, lift the suspension: {push_command(status)}"]
-    if not status.missed:
+        return [f"Once the app is fixed, lift the suspension: {command}"]
+    if not (missed := status.missed):
         return []
-    lifted = (
-        f"The suspension is lifted. The app missed {counted(status.missed['events'], 'event')}."
-    )
-    command = f"{PROG} email events replay -a {status.account} --app {status.app} --since"
-    return [lifted] + [f"To send them: {command} {status.missed['since']}"] * bool(
-        status.missed["events"]
-    )
+    lines = [f"The suspension is lifted. The app missed {counted(missed['events'], 'event')}."]
+    if missed["events"]:
+        lines.append(f"To send them: {replay_command(status.account, status.app, missed['since'])}")
+    return lines
+
+
+def replay_command(account: str, app: str, value: str, option: str = "--since") -> str:
+    return f"{PROG} email events replay -a {account} --app {app} {option} {value}"
 
 
 def describe_push(entry: Json) -> str:
@@ -4619,7 +4720,7 @@ def log_lines(page: LogPage) -> list[str]:
         for entry in page.events
     ]
     more = ["There are more: raise --limit, or narrow the search."] if page.next else []
-    return listing(records, f"No events match. The log keeps {KEEP_EVENTS // DAY} days.") + more
+    return listing(records, "No events match. Filters are exact, and the log keeps 30 days.") + more
 
 
 def _some(addresses: list[str]) -> str:
@@ -4642,8 +4743,8 @@ def event_lines(entry: Json) -> list[str]:
     lines = [f"{entry['type']} {entry['id']}", *("  " + row for row in table(facts)), ""]
     lines += listing(attempts, "No POST has been attempted.")
     if entry["app"] and entry["push"] in (None, "given_up"):
-        app = f"-a {entry['account']} --app {entry['app']}"
-        lines += ["", f"To send it: {PROG} email events replay {app} --id {entry['id']}"]
+        command = replay_command(entry["account"], entry["app"], entry["id"], "--id")
+        lines += ["", f"To send it: {command}"]
     return lines
 
 
@@ -4696,15 +4797,31 @@ class Invocation:
 
     def __init__(self, options: argparse.Namespace, cleanup: ExitStack) -> None:
         self.options, self.cleanup = options, cleanup
+        self.path = Path(options.db or "carlos.db").absolute()
+
+    def perform(self, command: Callable[[Invocation], Report]) -> Report:
+        """A mistyped path must not pass for an empty console."""
+        missing = f"there is no database at {self.path}: check CARLOS_DB, or set CARLOS_URL"
+        try:
+            report = command(self)
+        except NotFound as error:
+            raise error if self.path.exists() else NotFound(f"{error}; {missing}") from None
+        if "console" in vars(self) and not self.path.exists():
+            return report._replace(lines=[*report.lines, f"Note: {missing}."])
+        return report
 
     @cached_property
     def console(self) -> Console:
         options = self.options
+        if options.url and not self.path.exists():
+            raise Refused(
+                "CARLOS_URL serves only `email events ... --app`: run this on the console"
+            )
         if options.config_dir and options.provisioner:
             raise Refused("CARLOS_CONFIG_DIR and CARLOS_PROVISIONER are both set: keep one")
         provisioner: Provisioner | None = EnvDir(options.config_dir) if options.config_dir else None
         console = Console(
-            options.db or "carlos.db",
+            self.path,
             apps_domain=options.apps_domain,
             provisioner=Program(options.provisioner) if options.provisioner else provisioner,
             connect_to=options.connect_to,
@@ -4734,12 +4851,8 @@ class Invocation:
             return
         if not sys.stdin.isatty():
             raise Refused(f"this forgets {name} for good: add --yes to confirm")
-        print(
-            f"Forget {printable(name)} and its log for good? [y/N] ",
-            end="",
-            file=sys.stderr,
-            flush=True,
-        )
+        question = f"Forget {printable(name)} and its log for good? [y/N] "
+        print(question, end="", file=sys.stderr, flush=True)
         if sys.stdin.readline().strip().lower() not in ("y", "yes"):
             raise Refused("nothing was changed")
 
@@ -4786,7 +4899,7 @@ def run_log(run: Invocation) -> Report:
 
 def run_replay(run: Invocation) -> Report:
     queued = run.on_app("replay")(since=run.options.since, id=run.options.id, all=run.options.all)
-    hint = "" if queued or run.options.all else " Accepted events are queued only with --all."
+    hint = "" if queued else " Replay skips what is due already, filtered by --types or accepted."
     return done(f"Queued {counted(queued, 'event')}.{hint}", queued=queued)
 
 
@@ -4795,13 +4908,21 @@ def run_resume(run: Invocation) -> Report:
     return Report({"resumed": apps}, listing(apps, "No app is suspended."))
 
 
+_TO_REPLAY = "With its push on, to send what it missed: " + replay_command(
+    "{account}", "{app}", "30d"
+)
+
+
 def run_add_identity(run: Invocation) -> Report:
     (account, app), name = run.app, run.options.name
     claimed = run.console.add_identity(account, app, name)
-    lines = [f"Mail sent as {name} now belongs to {account}/{app}."]
+    held = {i["name"].lower(): i for i in run.console.list_identities(account, app)}
+    lines = [f"Mail sent by the IAM user {name} now belongs to {account}/{app}."]
+    if since := held.get(parse_identity(name)[0].lower(), {}).get("since"):
+        lines.append(f"Another app held that name before, so only mail sent from {since} counts.")
     if claimed:
-        lines.append(f"Moved {counted(claimed, 'unattributed event')} into its log. To send them:")
-        lines.append(f"  {PROG} email events replay -a {account} --app {app} --since 30d")
+        lines.append(f"Moved {counted(claimed, 'unattributed event')} into its log.")
+        lines.append(_TO_REPLAY.format(account=account, app=app))
     return Report({"account": account, "app": app, "name": name, "moved": claimed}, lines)
 
 
@@ -4823,7 +4944,9 @@ def on_app(operation: str, message: str, *options: str) -> Callable[[Invocation]
             run.confirm(f"{account}/{app}")
         if warning := getattr(run.console, operation)(account, app, *values):
             say(f"{PROG}: warning: {warning}", file=sys.stderr)
-        return done(message.format(f"{account}/{app}", *values), account=account, app=app)
+        changed = {"account": vars(run.options).get("to_account", account)}
+        changed["app"] = vars(run.options).get("to", app)
+        return Report(changed, message.format(f"{account}/{app}", *values, **changed).split("\n"))
 
     return command
 
@@ -4854,25 +4977,29 @@ def run_keys(run: Invocation) -> Report:
         keys = run.console.show_keys()
     else:
         keys = run.console.finish_rotation() if run.options.finish else run.console.rotate_keys()
-    return Report(keys, key_lines(keys))
+    lines = key_lines(keys)
+    if vars(run.options).get("finish") is False and run.options.config_dir:
+        lines.append(f"Apps' keys are in {Path(run.options.config_dir).absolute()}.")
+    return Report(keys, lines)
 
 
 def run_ingest(run: Invocation) -> Report:
     names, progress = run.options.files or ["-"], Progress()
     for name in names:
-        if name != "-" and (os.path.isdir(name) or not os.access(name, os.R_OK)):
-            raise Refused(
-                f"cannot read {name}: it is missing, a folder or not readable; nothing was stored"
-            )
+        if name != "-" and not Path(name).is_fifo():
+            try:
+                open(name, "rb").close()
+            except OSError as error:
+                raise Refused(f"cannot read {name}: {error.strerror}; nothing was stored") from None
     run.cleanup.callback(progress.clear)
     result = run.console.ingest_files(_opened(names), progress)
     lines = [", ".join(f"{getattr(result, name):,} {name}" for name in OUTCOMES)]
     if result.unattributed:
         lines.append(f"To see why some belong to no app: {PROG} email events --unattributed")
-    unlisted = result.invalid - len(result.errors)
-    return Report(
-        result._asdict(), lines, result.errors + [f"and {unlisted:,} more"] * bool(unlisted)
-    )
+    errors = result.errors[:20]
+    if unlisted := result.invalid - len(errors):
+        errors.append(f"and {unlisted:,} more")
+    return Report(result._asdict(), lines, errors)
 
 
 def _opened(names: list[str]) -> Iterator[tuple[str, IO[bytes]]]:
@@ -4883,10 +5010,15 @@ def _opened(names: list[str]) -> Iterator[tuple[str, IO[bytes]]]:
 
 def run_send(run: Invocation) -> Report:
     result = run.console.send_due()
-    message = f"{result.delivered:,} delivered, {result.failed:,} failed"
+    lines = [f"{result.delivered:,} delivered, {result.failed:,} failed"]
     if result.another_sender:
-        message = "Another process (a daemon) is sending from this database; nothing to do."
-    return done(message, **result._asdict())
+        lines = ["Another process (a daemon) is sending from this database; nothing to do."]
+    for status, _ in run.console.overview(None, 20)[0] if result.failed else []:
+        if status.failing_since and (failure := status.last_failure):
+            lines.append(
+                f"{status.account}/{status.app}: {failure['error']} ({describe_counts(status)})"
+            )
+    return Report(result._asdict(), lines)
 
 
 @contextmanager
@@ -4922,9 +5054,13 @@ def run_serve(run: Invocation) -> Report:
         if console.apps_domain:
             console.start()
         else:
-            log.warning("nothing will be sent: %s", NO_DOMAIN)
+            log.warning("nothing will be sent, as %s", NO_DOMAIN)
+        if not console.provisioner:
+            log.warning("the /push doors will answer 404, as %s", NO_PROVISIONER)
+        if not options.sns_topics:
+            log.warning("intake will need a token, as CARLOS_SNS_TOPICS names no topic")
         run.cleanup.enter_context(server)
-        run.cleanup.callback(console._sender.stop)
+        run.cleanup.callback(console._courier.stopping.set)  # first: start no more POSTs
         say(f"listening on {server.url}")
     log.info("stopping, once the POSTs in flight are recorded")
     return Report(None, [])
@@ -4942,7 +5078,7 @@ def run_listen(run: Invocation) -> Report:
 
 _FOR_REAL = f"""To do the same for real:
 
-  export CARLOS_APPS_DOMAIN=apps.example.com CARLOS_CONFIG_DIR=./config
+  export CARLOS_APPS_DOMAIN=apps.example.com CARLOS_CONFIG_DIR=$PWD/config
   {PROG} accounts create --name acme
   {PROG} apps create --app bookings
   {PROG} email identities add --app bookings --name carlos-acme-bookings
@@ -5013,7 +5149,7 @@ SETTINGS = {
     "sns-topics": "comma-separated ARNs of the topics to trust",
     "parallel": "how many apps have a turn at once (default: 8)",
     "connect-to": "SUFFIX=HOST:PORT: dial there for hosts under SUFFIX",
-    "url": "be a client of the console at this URL, with CARLOS_TOKEN",
+    "url": "run `email events ... --app` at this console, with CARLOS_TOKEN",
 }
 _SWITCH: Json = {"action": "store_true"}
 OPTIONS: dict[str, tuple[str, Json]] = {
@@ -5026,10 +5162,10 @@ OPTIONS: dict[str, tuple[str, Json]] = {
     "--test": ("POST one Test event now, and print the app's answer", _SWITCH),
     "--unattributed": ("events that belong to no app, and why", _SWITCH),
     "--since": ("received since: 90m, 24h, 7d, or an ISO 8601 date or time", {}),
-    "--to": ("a recipient's address, or for `apps rename` the new name", {}),
+    "--to": ("the recipient's whole address (in `apps rename`, the new name)", {}),
     "--message": ("SES's message id", {}),
     "--type": (", ".join(TYPES), {}),
-    "--id": ("its id", {}),
+    "--id": ("the whole id", {}),
     "--limit": ("how many to show (default: 50)", {"type": int, "default": 50}),
     "--all": ("accepted events too", _SWITCH),
     "--to-account": ("the account to move it to", {}),
@@ -5101,7 +5237,7 @@ COMMANDS = {
         "--app bookings --name carlos-acme-bookings",
     ),
     "email identities remove": Command(
-        on_app("remove_identity", "{} no longer holds {}.", "name"),
+        on_app("remove_identity", "{} no longer holds {}. Its log keeps the earlier mail.", "name"),
         "take an IAM name from an app",
         f"{_APP} --name",
         "--app bookings --name carlos-acme-bookings",
@@ -5137,7 +5273,7 @@ COMMANDS = {
         "--app bookings",
     ),
     "apps restore": Command(
-        on_app("restore_app", "Restored {}. `email events replay` sends what it missed."),
+        on_app("restore_app", "Restored {}.\n" + _TO_REPLAY),
         "take an app out of the trash",
         _APP,
         "--app bookings",
@@ -5151,7 +5287,7 @@ COMMANDS = {
     "apps rename": Command(
         on_app(
             "rename_app",
-            "Renamed {} to {}. `email events replay` sends what was still queued.",
+            "Renamed {} to {}, giving up its queue.\n" + _TO_REPLAY,
             "to",
         ),
         "rename an app",
@@ -5161,7 +5297,7 @@ COMMANDS = {
     "apps move": Command(
         on_app(
             "move_app",
-            "Moved {} to {}. `email events replay` sends what was still queued.",
+            "Moved {} to {}, giving up its queue.\n" + _TO_REPLAY,
             "to_account",
         ),
         "move an app to another account",
@@ -5212,10 +5348,16 @@ class Parser(argparse.ArgumentParser):
         raise UsageError(f"{message}; see `{self.prog} --help`")
 
 
+def _in_usage(option: re.Match[str]) -> str:
+    if option[0] == "files":
+        return "FILE ..."
+    return option[0] + ("" if OPTIONS[option[0]][1] is _SWITCH else " " + option[0][2:].upper())
+
+
 def command_parser(name: str) -> Parser:
     command = COMMANDS[name]
     example = f"example:\n  {PROG} {name} {command.example}".rstrip()
-    usage = f"{PROG} {name} {command.options}".replace("[files]", "[FILE ...]")
+    usage = f"{PROG} {name} " + re.sub(r"[a-z-]+", _in_usage, command.options)
     parser = Parser(prog=f"{PROG} {name}", usage=usage, description=command.about, epilog=example)
     for term in command.options.split():
         flags, required = term.strip("[]").split("|"), not term.startswith("[")
@@ -5254,7 +5396,10 @@ def parse_command_line(arguments: list[str]) -> tuple[Command, argparse.Namespac
     parser = overview_parser(rest)
     parser.parse_known_args(rest)
     words = " ".join(itertools.takewhile(lambda word: not word.startswith("-"), rest))
-    parser.error(f"{quoted(words)} is not a command" if words else "name a command")
+    from difflib import get_close_matches  # here, as every other run can start without it
+
+    guess = "".join(f": did you mean `{name}`?" for name in get_close_matches(words, COMMANDS, 1))
+    parser.error(f"{quoted(words)} is not a command{guess}" if words else "name a command")
 
 
 def main(arguments: list[str] | None = None) -> int:
@@ -5262,14 +5407,9 @@ def main(arguments: list[str] | None = None) -> int:
     try:
         command, options = parse_command_line(sys.argv[1:] if arguments is None else arguments)
         with ExitStack() as cleanup:
-            report = command.run(Invocation(options, cleanup))
-        say(
-            *(
-                json.dumps(report.data, indent=2).split("\n")
-                if vars(options).get("json")
-                else report.lines
-            )
-        )
+            report = Invocation(options, cleanup).perform(command.run)
+        as_json = vars(options).get("json")
+        say(*json.dumps(report.data, indent=2).split("\n") if as_json else report.lines)
         errors, status = report.errors, 1 if report.errors else 0
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -27,6 +27,12 @@ CREATE TABLE tokens (
         CHECK ((account IS NOT NULL) = (role IN ('admin', 'member')))
 );
 
+-- SNS's signing certificates, so that a restart depends on no fetch.
+CREATE TABLE certificates (
+    url TEXT PRIMARY KEY,
+    pem BLOB NOT NULL
+);
+
 CREATE TABLE apps (
     id                INTEGER PRIMARY KEY AUTOINCREMENT,
     account           TEXT NOT NULL REFERENCES accounts,
@@ -41,6 +47,7 @@ CREATE TABLE apps (
     owed_from         INTEGER,  -- the app is owed every event from this `seq` on
     suspended_at      REAL,
     suspended_why     TEXT,
+    resuming          INTEGER NOT NULL DEFAULT 0,  -- `resume` has yet to finish its replay
     key               INTEGER,  -- the key in the app's config, until its removal succeeds
     leftover_key      TEXT,     -- 'account/app': a former name whose config still has a key
 
@@ -92,7 +99,7 @@ CREATE TABLE events (
     message_id  TEXT AS (json_extract(summary, '$.message_id'))
 );
 CREATE UNIQUE INDEX events_by_id ON events (id, app);
-CREATE INDEX events_by_message ON events (message_id);
+CREATE INDEX events_by_message ON events (message_id, app);
 CREATE INDEX events_by_app ON events (app, type, received_at);
 CREATE INDEX events_by_age ON events (received_at);
 CREATE INDEX events_by_caller ON events (caller) WHERE caller IS NOT NULL;
@@ -211,7 +218,8 @@ CREATE TRIGGER record_turn INSTEAD OF INSERT ON turns BEGIN
     FROM json_each(NEW.posts) WHERE event = json_extract(value, '$[0]') AND +app = NEW.stint;
 
     UPDATE apps SET standing = NEW.standing,
-                    failing_since = iif(revision = NEW.revision, NEW.failing_since, failing_since),
+                    failing_since = iif(revision = NEW.revision OR NEW.delivered,
+                                        NEW.failing_since, failing_since),
                     last_delivered_at = NEW.last_delivered_at,
                     last_failure_at = NEW.last_failure_at,
                     last_error = NEW.last_error

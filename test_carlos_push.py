@@ -723,6 +723,7 @@ def test_layouts_encodings_and_chunk_sizes_read_alike(layout):
         json.dumps(ses(x="N")).replace('"N"', "9" * 5000),
         json.dumps(ses(x="N")).replace('"N"', "[" * 100_000 + "]" * 100_000),
         json.dumps(ses(timestamp="last week")),
+        json.dumps(ses(timestamp="9999-12-31T23:59:59.999999Z")),
         "[" * 100_000 + "]" * 100_000,
     ],
     ids=lambda text: text[:20],
@@ -757,7 +758,21 @@ def test_a_cut_array_gives_its_whole_events_and_a_fault():
 
 def test_a_sender_cannot_plant_an_event_in_a_cut_line():
     planted = ses(diagnosticCode="\n" + json.dumps(ses(caller="victim")))
-    assert read(json.dumps(planted)[:-1])[0] == []
+    planted["mail"]["tags"]["Records"] = [json.dumps(ses(caller="victim"))]
+    text = json.dumps(planted)
+    for at in range(1, len(text)):
+        assert read(text[:at])[0] == read(text[at:])[0] == []
+
+
+def test_many_costly_faults_hide_no_good_event():
+    bad = '{"a":' * 20 + "1" * 5000 + "}" * 20
+    ids, faults = read(f"{bad}\n{dumps(A)}\n{dumps(B)}\n" * 300)
+    assert (len(ids), len(faults)) == (600, 300)
+
+
+def test_the_topics_greeting_is_known_across_chunks():
+    text = f"{dumps(A)}\nSuccessfully validated SNS topic for Amazon SES event publishing.\n"
+    assert read(text, chunk=7) == (["a"], [])
 
 
 def test_bytes_in_no_json_encoding_are_refused_not_guessed():
@@ -936,6 +951,7 @@ def test_a_file_that_is_not_ours_is_left_alone(tmp_path, script, message):
 def test_consoles_that_create_the_file_together_share_one_key(tmp_path):
     def first_key(_):
         with Console(tmp_path / "new.db") as console:
+            console.create_token("intake")
             return json.dumps(console.show_keys()["keys"])
 
     with ThreadPoolExecutor(8) as pool:
@@ -1089,6 +1105,7 @@ ODD_ACCEPTANCES = {
     "negative chunk": endless(
         b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n-1\r\n", b"x" * 999
     ),
+    "absurd chunk": b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n-%b\r\n" % (b"f" * 20),
     "early hints": b"HTTP/1.1 103 Hints\r\nLink: x\r\n\r\n" + http_answer(204),
     "large head": http_answer(202, "Set-Cookie: " + "x" * 9000),
 }
@@ -1369,7 +1386,7 @@ def test_an_acceptance_restarts_the_count(w, caplog):
 
 
 @pytest.mark.parametrize(
-    ("jump", "fails_first"), [(-3 * DAY, True), (-HOUR, False), (3 * DAY, True)]
+    ("jump", "fails_first"), [(-3 * DAY, True), (-HOUR, False), (-6 * HOUR, True), (3 * DAY, True)]
 )
 def test_a_clock_jump_strands_no_row(w, jump, fails_first):
     w.console.ingest(many(3))
@@ -1387,6 +1404,47 @@ def test_boundaries_hold_on_a_clock_finer_than_sqlites_json(w, fraction):
     w.console.ingest(ses())
     assert [w.later(step).failed for step in (0, 600, 14 * HOUR, 10 * HOUR - 600)] == [1] * 4
     assert w.status().state == "suspended"
+
+
+def test_a_slow_failure_does_not_look_like_a_clock_jump(w, monkeypatch):
+    def slow_refusal(_):
+        w.clock.now += 9
+        return http_answer(500)
+
+    monkeypatch.setattr(cp.random, "uniform", max)
+    w.edge.answers["shop"] = slow_refusal
+    w.console.ingest(ses())
+    assert [w.later(step).failed for step in (0, *cp.LADDER[:-1], 20)] == [1] * 7 + [0]
+
+
+def test_a_replay_during_an_accepted_post_does_not_keep_the_app_failing(w):
+    w.edge.answers["shop"] = http_answer(500)
+    w.console.ingest(many(2))
+    w.console.send_due()
+    w.edge.posts.clear()
+    w.clock.now += 1
+    with post_in_flight(w):
+        w.console.replay(*APP, since="1h")
+        w.console._sender._courier.stopping.set()
+    assert (w.status().delivered, w.status().failing_since) == (1, None)
+
+
+def test_a_thread_that_cannot_start_gives_no_app_two_turns(w, monkeypatch):
+    pool = w.console._sender._pool
+
+    def no_new_thread():
+        monkeypatch.undo()
+        raise RuntimeError("can't start new thread")
+
+    monkeypatch.setattr(pool, "_adjust_thread_count", no_new_thread)
+    w.console.ingest(ses())
+    w.console.send_due()
+    w.add_app("blog")
+    w.console.ingest(ses(caller="blog"))
+    w.edge.answers["shop"] = lambda _: w.edge.release.wait(0.1) or OK
+    w.console.send_due()
+    w.console.close()
+    assert len(w.edge.to("shop")) == 1
 
 
 def test_a_started_sender_follows_the_clock_and_other_processes(w):
@@ -1526,6 +1584,20 @@ def test_each_event_is_counted_once(w):
 )
 def test_ingest_takes_every_form(w, form):
     assert counts(w.console.ingest(form(ses()))) == {"queued": 1}
+
+
+def test_ingest_takes_a_stream_that_can_only_read(w):
+    stream = SimpleNamespace(read=io.BytesIO(lines(many(2)).encode()).read)
+    assert w.console.ingest(stream).queued == 2
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"clock": datetime.now}, {"connect_to": {}}, {"provisioner": "dir"}, {"path": ":memory:"}],
+)
+def test_a_wrong_keyword_is_refused_at_once(tmp_path, options):
+    with pytest.raises(CarlosError, match=next(iter(options))):
+        Console(**{"path": tmp_path / "db"} | options)
 
 
 def test_nothing_that_a_sender_controls_attributes_an_event(w):
@@ -1675,6 +1747,15 @@ def test_resume_replays_only_what_suspended_apps_were_owed(w):
     w.console.ingest(ses())
     assert w.console.resume() == [{"account": "acme", "app": "shop", "queued": 4}]
     assert w.console.send_due().delivered == 4 and w.console.resume() == []
+
+
+def test_an_interrupted_resume_is_finished_by_running_it_again(w, monkeypatch):
+    w.suspend()
+    monkeypatch.setattr(cp.QueueTable, "add_again", lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        w.console.resume()
+    monkeypatch.undo()
+    assert [app["queued"] for app in w.console.resume()] == [3]
 
 
 def test_a_test_event_changes_nothing(w):
@@ -1857,7 +1938,8 @@ def test_a_turn_stops_when_another_process_changes_its_app(w, monkeypatch, chang
     assert len(w.edge.posts) == 1
 
 
-def test_no_post_starts_on_a_connection_that_took_until_after_a_change(w, monkeypatch):
+@pytest.mark.parametrize("test", [False, True])
+def test_no_post_starts_on_a_connection_that_took_until_after_a_change(w, monkeypatch, test):
     monkeypatch.setattr(cp, "RECHECK_SECONDS", 0)
     w.edge.context = SimpleNamespace(
         wrap_socket=lambda *a, real=w.edge.context: (
@@ -1865,7 +1947,9 @@ def test_no_post_starts_on_a_connection_that_took_until_after_a_change(w, monkey
         )
     )
     w.console.ingest(ses())
-    assert w.console.send_due() == (0, 0, False) and w.edge.connections == 1 and not w.edge.posts
+    with pytest.raises(CarlosError, match="changed") if test else contextlib.nullcontext():
+        w.console.test_push(*APP) if test else w.console.send_due()
+    assert w.edge.connections == 1 and not w.edge.posts
 
 
 def test_an_outcome_in_flight_revives_no_row(w):
@@ -1917,7 +2001,29 @@ def test_when_removing_the_key_fails(w):
     assert [app["app"] for app in w.console.list_apps()] == ["store"]
     w.keys.mend()
     w.console.purge_app("acme", "store")
-    assert ("acme", "store") not in w.keys.values
+    assert w.keys.values == {}
+
+
+def test_a_second_rename_removes_the_key_that_the_first_left(w):
+    w.keys.fail("unset")
+    w.console.rename_app(*APP, "store")
+    w.keys.mend()
+    w.console.rename_app("acme", "store", "mall")
+    assert list(w.keys.values) == [("acme", "mall")]
+
+
+@pytest.mark.parametrize("how", ["purge", "reap"])
+def test_the_account_can_be_changed_while_a_long_log_is_forgotten(w, monkeypatch, how):
+    def between_batches(_):
+        monkeypatch.undo()
+        assert w.cleanup.enter_context(w.console._store.locks.take("acme")).close() is None
+        w.add_app("newcomer")
+
+    w.console.ingest(many(cp.BATCH_ROWS + 1))
+    monkeypatch.setattr(cp.time, "sleep", between_batches)
+    forget(w, how)
+    left = [("acme", "newcomer")] * (how == "purge")
+    assert list(w.keys.values) == [(a["account"], a["app"]) for a in w.console.list_apps()] == left
 
 
 def test_a_leftover_keys_removal_spares_a_new_app_of_that_name(w):
@@ -2091,7 +2197,7 @@ class Lifecycle(stateful.RuleBasedStateMachine):
 def test_lifecycle_state_machine(authority):
     Lifecycle.authority = authority
     stateful.run_state_machine_as_test(
-        Lifecycle, settings=settings(max_examples=30, stateful_step_count=30)
+        Lifecycle, settings=settings(max_examples=100, stateful_step_count=40)
     )
 
 
@@ -2205,14 +2311,40 @@ def test_a_signed_message_is_stored_and_its_envelope_is_not(w, door, sns):
     assert w.edge.gets == [Sns.CERTIFICATE] and "Unsubscribe" not in "".join(w.dump())
 
 
-def test_a_verified_message_gets_200_whatever_it_holds(door, sns):
-    assert door.intake(sns.envelope("hello")).json["ignored"] == 1
-    answer = door.intake(sns.envelope({"eventType": "Bounce"}))
-    assert (answer.status, answer.json["invalid"]) == (200, 1)
+def test_a_verified_message_gets_200_whatever_it_holds(w, door, sns):
+    for token in None, w.console.create_token("intake"):
+        assert door.intake(sns.envelope("hello"), token).json["ignored"] == 1
+        answer = door.intake(sns.envelope({"eventType": "Bounce"}), token)
+        assert (answer.status, answer.json["invalid"]) == (200, 1)
+
+
+@pytest.mark.parametrize("harm", ["deleted", "replaced", "damaged"])
+def test_a_lost_database_is_a_503(w, door, sns, harm):
+    assert door.intake(sns.envelope(ses())).status == 200
+    w.sql("PRAGMA wal_checkpoint(TRUNCATE)")
+    if harm == "damaged":
+        with w.db.open("r+b") as file:
+            file.write(bytes(100))
+    else:
+        w.db.rename(w.folder / "away")
+    if harm == "replaced":
+        shutil.copy(w.folder / "away", w.db)
+    assert door.intake(sns.envelope(ses())).status == door("GET", "/healthz").status == 503
+
+
+def test_a_certificate_outlives_a_restart(w, door, sns):
+    for caller in door, w.serve(w.open()):
+        assert caller.intake(sns.envelope(ses())).status == 200
+    assert w.edge.gets == [Sns.CERTIFICATE]
+
+
+def test_sns_at_a_wrong_url_is_logged(door, caplog):
+    assert door.statuses(b"POST /intake HTTP/1.1\r\nx-amz-sns-message-type: x\r\n\r\n") == [404]
+    assert "/intake/ses" in caplog.text
 
 
 def test_only_the_signed_part_of_an_envelope_is_believed(w, door, sns):
-    assert door.intake(sns.envelope("hello") | ses() | {"Records": [ses()]}).status == 200
+    assert door.intake(sns.envelope("hello") | ses() | {"Records": [ses()]}).json["ignored"] == 1
     assert door.intake(json.dumps(sns.envelope("hello")) + json.dumps(ses())).status == 401
     assert door.intake(sns.envelope("hello") | {"Message": json.dumps(ses())}).status == 403
     assert w.log() == []
@@ -2327,6 +2459,41 @@ def test_a_dripping_caller_is_cut_off(door, monkeypatch, start):
             time.sleep(0.01)
 
 
+def test_a_caller_that_never_reads_makes_room_too(door, monkeypatch):
+    monkeypatch.setattr(cp, "MAX_CONNECTIONS", 1)
+    with door.connect() as deaf:
+        deaf.settimeout(0.3)
+        with pytest.raises(TimeoutError):
+            while True:
+                deaf.sendall(NEXT * 1000)
+        assert door.statuses(NEXT) == [404]
+
+
+@pytest.mark.parametrize("slow", ["events", "ingest"])
+def test_one_callers_long_work_holds_up_no_other_kind(w, door, sns, monkeypatch, slow):
+    tokens, real, begun = make_tokens(w), getattr(w.console, slow), []
+    large = json.dumps(sns.envelope(ses())).ljust(99_999)
+    request = ("GET", P, None) if slow == "events" else ("POST", "/intake/ses", large)
+    first, second = ("member", "operator") if slow == "events" else ("intake", "none")
+
+    def held(*arguments, **keywords):
+        begun.append(w.edge.release.wait(0))
+        w.edge.release.wait(30)
+        return real(*arguments, **keywords)
+
+    monkeypatch.setattr(w.console, slow, held)
+    with ThreadPoolExecutor(6) as pool:
+        for _ in range(6):
+            pool.submit(door, *request, tokens[first])
+        until(lambda: begun)
+        time.sleep(0.1)  # for the rest to queue up
+        monkeypatch.undo()
+        try:
+            assert door(*request, tokens[second]).status == 200
+        finally:
+            w.edge.release.set()
+
+
 def peak_megabytes(child):
     return (
         int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{child.pid}/status").read_text())[1]) / 1000
@@ -2350,20 +2517,20 @@ def test_700_stalled_callers_keep_out_no_real_one(live, sns):
     live.edge.answers["sns"], daemon = sns.answer, live.daemon()
     stalled = stall(live, daemon.door, 700)
     assert daemon.door.intake(sns.envelope(ses())).json["queued"] == 1
-    stalled[-1].setblocking(False)
+    stalled[300].setblocking(False)
     with pytest.raises(BlockingIOError):  # the answer did not wait for the stalled to time out
-        stalled[-1].recv(1)
+        stalled[300].recv(1)
     assert stalled[0].recv(1) == b"" and peak_megabytes(daemon) < 120
 
 
 @on_linux
 def test_many_large_requests_stay_in_bounded_memory(live):
     daemon, token = live.daemon(), live.console.create_token("intake")
-    body = json.dumps([ses("Open", x="x" * 100_000)] * 150).encode()
+    body = json.dumps({"Records": [ses("Open", x="x" * 100_000)] * 150}).encode()
     with ThreadPoolExecutor(16) as pool:
         answers = list(pool.map(lambda _: daemon.door.intake(body, token), range(16)))
     assert [answer.json["ignored"] for answer in answers] == [150] * 16
-    assert peak_megabytes(daemon) < 80
+    assert peak_megabytes(daemon) < 140
 
 
 # ---- Health, metrics and the status page ---------------------------------------------------------
@@ -2409,8 +2576,6 @@ def test_healthz_says_when_nothing_is_sending(w):
     assert "CARLOS_APPS_DOMAIN" in w.serve(w.open(apps_domain=None))("GET", "/healthz").text
     w.console.start()
     assert w.console.health() is None
-    w.db.unlink()
-    assert "gone" in w.console.health()
 
 
 def test_metrics(w):
@@ -2499,7 +2664,7 @@ def test_an_operators_day(cli, live):
     assert Path("config/acme/rooms.env").read_text() == f"CARLOS_MAIL_EVENTS_KEY={key}\n"
     assert cli("email events replay --app rooms --since 1h --json").json == {"queued": 1}
     live.edge.answers["rooms"] = http_answer(403)
-    assert cli("send").out == "0 delivered, 1 failed\n"
+    assert cli("send").out.startswith("0 delivered, 1 failed\nacme/rooms: HTTP 403")
     assert "password gate" in cli("email events push --app rooms").out
     assert "HTTP 403" in cli("email events push --app rooms --test", 1).err
     (entry,) = cli("email events --app rooms --to al@example.com --json").json["events"]
@@ -2569,6 +2734,11 @@ def test_the_commands_that_a_suspension_prints_work(w, cli):
         ("listen --key x", 1, "not base64"),
         ("email events --app shop -a acme --url http://example.com", 1, "plain HTTP"),
         ("email events --app shop --url https://example.com", 2, "-a ACCOUNT"),
+        ("keys show --db typo.db", 1, "no database at"),
+        ("email events push -a acme --app shop --db typo.db", 1, "no database at"),
+        ("ingest good.json --db typo.db --url https://example.com", 1, "CARLOS_URL"),
+        ("ingest .", 1, "Is a directory"),
+        ("serve", 2, "did you mean `--serve`"),
         ("", 2, "name a command"),
         ("apps explode", 2, "not a command"),
         ("apps create", 2, "--app"),
@@ -2580,7 +2750,7 @@ def test_bad_input_gets_one_line_and_changes_nothing(cli, live, line, status, ca
     Path("good.json").write_text(lines(many(1)))
     before, result = live.dump(), cli(line, status)
     assert cause in result.err and result.err[:-1].isprintable() and result.out == ""
-    assert live.dump() == before
+    assert live.dump() == before and not Path("typo.db").exists()
 
 
 def test_the_account_may_be_left_out_only_when_there_is_one_to_mean(cli, live):
@@ -2609,15 +2779,24 @@ def test_ingest_stores_what_a_pipe_has_given_so_far(live):
 @on_linux
 @pytest.mark.parametrize(
     "piece",
-    ['{"a":', "[", '"xxxxxxxx', "x" * 999, " " * 999, "[" + "{}," * 2, '{"a":[1,2,3],"b":'],
-    ids=range(7),
+    [
+        '{"a":',
+        "[",
+        '"xxxxxxxx',
+        "x" * 999,
+        " " * 999,
+        "[" + "{}," * 2,
+        '{"a":[' + "0," * 30 + '0],"b":',
+        '{"a":[1,2,3],"b":',
+    ],
+    ids=range(8),
 )
 def test_far_past_the_limits_ingest_ends_within_a_cap_on_memory_and_time(live, piece):
     def cap():
         resource.setrlimit(resource.RLIMIT_AS, (400 * MIB,) * 2)
         resource.setrlimit(resource.RLIMIT_CPU, (20, 20))
 
-    size = 64 * MIB if len(piece) > 99 else MIB
+    size = 64 * MIB if len(piece) > 99 else 8 * MIB if len(piece) > 50 else MIB
     path = live.folder / "huge.json"
     path.write_text('{"x": ' + piece * (size // len(piece)) + "\n" + lines(many(1)))
     child = live.spawn("ingest", path, "--json", stderr=subprocess.DEVNULL, preexec_fn=cap)

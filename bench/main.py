@@ -26,6 +26,7 @@ MEASURES = {
     "drain-20ms": (partial(throughput.drain, delay=0.02, rows=1_600), FASTEST),
     "intake": (throughput.intake, [s.Ours, s.Huey]),
     "end-to-end": (throughput.end_to_end, [s.Ours, s.Huey, s.HueyUnsynced]),
+    "batch-flood": (throughput.batch_flood, OURS),
     "ingest": (throughput.ingest, [s.Ours, s.Huey]),
     "latency": (latency.door_to_edge, QUEUES),
     "latency-in-trouble": (partial(latency.door_to_edge, trouble=True), QUEUES),

@@ -1,5 +1,6 @@
 """Runs the docs' shell recipes exactly as they are written."""
 
+import logging
 import os
 import re
 import shutil
@@ -47,10 +48,13 @@ _PRELUDE = """set -eu
 aws() { case $2 in create-configuration-set-event-destination|put-email-identity-*)
     command aws "$@" --generate-cli-skeleton output ;; *) command aws "$@" ;; esac; }
 aws ses verify-domain-identity --domain "$MAIL_DOMAIN"
+for type in Bounce Complaint Delivery; do aws ses set-identity-notification-topic \\
+    --identity "$MAIL_DOMAIN" --notification-type $type --sns-topic earlier; done
 """
 
 
 def aws(lab: Lab, _: type) -> dict:
+    logging.getLogger("werkzeug").setLevel(logging.ERROR)
     script = "".join(suite.examples("aws"))
     model = botocore.session.get_session().get_service_model("sesv2")
     types = re.findall(r'"(\w+)"', re.search(r"MatchingEventTypes.*\[(.*)\]", script)[1])

@@ -64,6 +64,20 @@ def end_to_end(lab: Lab, kind: type[Stack]) -> dict:
     return {"events/s, queue not growing": rate} | figures | extra
 
 
+def batch_flood(lab: Lab, kind: type[Ours]) -> dict:
+    """Four callers with a token bring 200 events a request, faster than they can be sent."""
+    with Nginx(lab) as edge, kind(lab, edge.port) as stack:
+        stack.register(APPS)
+        with stack.console() as console:
+            head = f"Authorization: Bearer {console.create_token('intake')}"
+        batches = ("\n".join(e for _, e in work.events(APPS, 200)) for _ in range(lab.sized(250)))
+        requests = [work.intake_request(batch, head) for batch in batches]
+        stack.send()
+        exchanges = load.call(stack.port, requests, callers=4)
+        sent, rate = edge.count(), load.rate_of(exchanges)
+        return {"events/s in": 200 * rate, "POSTs/s": sent * rate / len(exchanges)} | memory(stack)
+
+
 def ingest(lab: Lab, kind: type[Stack]) -> dict:
     rows = lab.sized(1_000_000 if kind is Ours else 3_000)
     with kind(lab, 1) as stack:

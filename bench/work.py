@@ -92,9 +92,10 @@ class Sns:
         signature = self._key.sign(text, padding.PKCS1v15(), hashes.SHA256())
         fields |= {"SignatureVersion": "2", "Signature": base64.b64encode(signature).decode()}
         body = json.dumps(fields | {"SigningCertURL": f"https://{SNS_HOST}{CERTIFICATE_PATH}"})
-        return (
-            "POST /intake/ses HTTP/1.1\r\nHost: localhost\r\n"
-            "x-amz-sns-message-type: Notification\r\n"
-            f"x-amz-sns-topic-arn: {TOPIC}\r\nContent-Type: text/plain; charset=UTF-8\r\n"
-            f"Content-Length: {len(body)}\r\n\r\n{body}"
-        ).encode()
+        head = "x-amz-sns-message-type: Notification", f"x-amz-sns-topic-arn: {TOPIC}"
+        return intake_request(body, *head, "Content-Type: text/plain; charset=UTF-8")
+
+
+def intake_request(body: str, *headers: str) -> bytes:
+    head = ["POST /intake/ses HTTP/1.1", "Host: localhost", f"Content-Length: {len(body)}"]
+    return "\r\n".join([*head, *headers, "", body]).encode()
