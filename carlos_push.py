@@ -5046,7 +5046,6 @@ def allow_more_files() -> None:
 def run_serve(run: Invocation) -> Report:
     allow_more_files()
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
-    sys.setswitchinterval(0.001)  # a thread that is parsing must not keep the others waiting
     console, options = run.console, run.options
     topics = filter(None, map(str.strip, (options.sns_topics or "").split(",")))
     with until_stopped():
