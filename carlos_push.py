@@ -918,9 +918,12 @@ class Documents:
 
     def _step_past(self, error: _Unreadable) -> None:
         """A broken document may have swallowed good ones: look inside, while that stays linear."""
+        cursor, length = self._cursor, 1
         self._reread += error.reach
-        too_costly = self._reread > 8 * self._cursor.offset + 2 * MAX_DOCUMENT
-        self._cursor.skip(max(1, error.reach) if too_costly or not error.cut else 1)
+        if not error.cut or self._reread > 8 * cursor.offset + 2 * MAX_DOCUMENT:
+            last_document = cursor.text.rfind("\n{", cursor.at, cursor.at + error.reach)
+            length = error.reach if last_document < 0 else last_document - cursor.at
+        cursor.skip(max(1, length))
 
     def _recover(self) -> None:
         """Move to a line that can start a document, or to an earlier whole event or wrapper.
@@ -1101,7 +1104,12 @@ class _Queries:
     """
 
     def __init__(self, db: sqlite3.Connection) -> None:
-        self._run = db.execute
+        self._db = db
+
+    def _run(self, sql: str, values: Sequence[object] | Json) -> sqlite3.Cursor:
+        if "?1" in sql:  # Python 3.12.0 to 3.12.3 warn unless numbered values come as a dict
+            values = {str(number): value for number, value in enumerate(values, 1)}
+        return self._db.execute(sql, values)
 
     def _all(self, sql: str, *values: object) -> list[Any]:
         return self._run(sql, values).fetchall()
@@ -1477,7 +1485,7 @@ class QueueTable(_Queries):
 
     def due_apps(self, now: float, by: float) -> list[Due]:
         """The pass: from the apps with a hook, one seek each. Any already due are `at` 0."""
-        found = self._one(
+        found = self._one(  # the LIMIT keeps SQLite from making each seek once per mention
             "SELECT json_group_array(json_array(id, standing, revision, at * (at > ?))) FROM ("
             " SELECT id, standing, revision,"
             "  (SELECT min(due_at) FROM queue WHERE app = stint AND due_at <= ?) AS at"
@@ -1517,11 +1525,8 @@ class QueueTable(_Queries):
         head, *lines = found.split(b"\n")
         record, seeds = json.loads(head.decode())
         fields = (line.split(b"\t", 4) for line in lines)
-        return (
-            App(*record),
-            seeds,
-            [Row(int(e), int(r), int(a), *rest) for e, r, a, *rest in fields],
-        )
+        rows = [Row(int(e), int(rung), int(tries), *rest) for e, rung, tries, *rest in fields]
+        return App(*record), seeds, rows
 
     def record(self, outcomes: Iterable[Outcome]) -> None:
         self._run(
@@ -1763,7 +1768,9 @@ class Store:
         return tables
 
     def _connect(self) -> sqlite3.Connection:
-        db = sqlite3.connect(self.path, BUSY_SECONDS, isolation_level=None, check_same_thread=False)
+        db = sqlite3.connect(
+            self.path, timeout=BUSY_SECONDS, isolation_level=None, check_same_thread=False
+        )
         db.executescript("PRAGMA temp_store = MEMORY")
         return db
 
@@ -1908,6 +1915,12 @@ class _OverLimit(http.client.HTTPException):
     pass
 
 
+def start_thread(name: str, job: Callable[..., object], *arguments: object) -> threading.Thread:
+    thread = threading.Thread(target=job, name=f"carlos-{name}", args=arguments, daemon=True)
+    thread.start()
+    return thread
+
+
 class Wire(io.RawIOBase):
     """A socket with a deadline and a reading limit, for both the sender and the doors.
 
@@ -1935,7 +1948,7 @@ class Wire(io.RawIOBase):
     def readinto(self, buffer: Any) -> int:
         if self.received >= self.limit:
             raise _OverLimit
-        count = self.sock.recv_into(buffer)
+        count = self.sock.recv_into(buffer, int(min(len(buffer), self.limit - self.received)))
         if self.was_cut:
             raise TimeoutError
         self.received += count
@@ -1968,7 +1981,7 @@ class Watchdog:
         with self._changed:
             self._wires.add(wire)
             if not self._running:
-                threading.Thread(target=self._watch, name="carlos-watchdog", daemon=True).start()
+                start_thread("watchdog", self._watch)
                 self._running = True
         return wire
 
@@ -2053,7 +2066,7 @@ class Resolver:
         mine: Future[list[Any]] = Future()
         if (lookup := self._pending.setdefault((host, port), mine)) is mine:
             try:
-                threading.Thread(target=self._look_up, args=(host, port), daemon=True).start()
+                start_thread("dns", self._look_up, host, port)
             except RuntimeError as error:
                 self._pending.pop((host, port)).set_exception(error)
         return lookup.result(deadline - time.monotonic())
@@ -2430,7 +2443,7 @@ class TurnEnd(NamedTuple):
     more: bool = False
 
 
-class _Place:
+class _Entrant:
     """What the rota knows of one app."""
 
     __slots__ = ("again", "in_line", "rest", "rest_until", "revision", "standing")
@@ -2450,7 +2463,7 @@ class Rota:
 
     def __init__(self, slots: int) -> None:
         self._slots, self._doubtful_slots = slots, max(1, slots * 3 // 4)
-        self._places: dict[int, _Place] = {}
+        self._entrants: dict[int, _Entrant] = {}
         self._lines: dict[str, deque[tuple[int, int]]] = {
             standing: deque() for standing in ("sound", "untried", "doubtful")
         }
@@ -2465,10 +2478,10 @@ class Rota:
         return bool(self._running)
 
     def offer(self, due: Due, now: float) -> None:
-        if not (place := self._places.get(due.app)):
-            place = self._places[due.app] = _Place(due.standing, due.revision)
-        if due.revision > place.revision:
-            place.revision, place.rest, place.rest_until = due.revision, 0, 0
+        if not (entrant := self._entrants.get(due.app)):
+            entrant = self._entrants[due.app] = _Entrant(due.standing, due.revision)
+        if due.revision > entrant.revision:
+            entrant.revision, entrant.rest, entrant.rest_until = due.revision, 0, 0
         self._line_up(due.app, due.at, now)
 
     def ripen(self, now: float) -> None:
@@ -2489,7 +2502,7 @@ class Rota:
         if not line:
             return None
         _, app = line.popleft()
-        self._places[app].in_line = False
+        self._entrants[app].in_line = False
         self._running.add(app)
         if line is not sound:
             self._doubtful.add(app)
@@ -2498,29 +2511,29 @@ class Rota:
     def finish(self, app: int, end: TurnEnd, now: float) -> None:
         self._running.discard(app)
         self._doubtful.discard(app)
-        place = self._places[app]
-        place.standing = end.standing or place.standing
-        place.revision = max(place.revision, end.revision)
+        entrant = self._entrants[app]
+        entrant.standing = end.standing or entrant.standing
+        entrant.revision = max(entrant.revision, end.revision)
         if end.accepted:
-            place.rest = place.rest_until = 0
+            entrant.rest = entrant.rest_until = 0
         if end.failed:
-            place.rest = min(LONGEST_REST, place.rest * 2 or FIRST_REST)
-            place.rest_until = now + place.rest
+            entrant.rest = min(LONGEST_REST, entrant.rest * 2 or FIRST_REST)
+            entrant.rest_until = now + entrant.rest
             if self.barred is not None:
                 self.barred.add(app)
-        again, place.again = place.again, False
+        again, entrant.again = entrant.again, False
         if end.more or again:
             self._line_up(app, now, now)
 
     def _line_up(self, app: int, due_at: float, now: float) -> None:
-        place = self._places[app]
-        if (at := max(due_at, place.ready_at(now))) > now:
+        entrant = self._entrants[app]
+        if (at := max(due_at, entrant.ready_at(now))) > now:
             self._later[app] = min(at, self._later.get(app, at))
         elif app in self._running:
-            place.again = True
-        elif not place.in_line and app not in (self.barred or ()):
-            place.in_line = True
-            self._lines[place.standing].append((next(self._tickets), app))
+            entrant.again = True
+        elif not entrant.in_line and app not in (self.barred or ()):
+            entrant.in_line = True
+            self._lines[entrant.standing].append((next(self._tickets), app))
 
 
 class Every:
@@ -2665,9 +2678,9 @@ class Sender:
         self._store, self._courier, self._slots, self._clock = store, courier, slots, clock
         self._rota = Rota(slots)
         self._pool = ThreadPoolExecutor(slots, "carlos-turn")
-        self._quiet = threading.Condition(threading.Lock())  # guards the rota and the tallies
+        self._rota_changed = threading.Condition(threading.Lock())  # guards the tallies too
         self._one_caller = threading.Lock()
-        self._lock: IO[bytes] | None = None
+        self._sender_lock: IO[bytes] | None = None
         self._threads: list[threading.Thread] = []
         self._pass_due, self._prune_due = Every(PASS_SECONDS, clock), Every(PRUNE_SECONDS, clock)
         self._outside_version: int | None = None
@@ -2677,24 +2690,20 @@ class Sender:
 
     @property
     def leading(self) -> bool:
-        return self._lock is not None
+        return self._sender_lock is not None
 
     def trouble(self) -> str | None:
         """Why a started sender is not sending."""
         if not all(thread.is_alive() for thread in self._threads):
             return "the sender has stopped"
-        return self._courier.trouble or self._troubles.get("pass")
+        return self._courier.trouble or self._troubles.get("pass") or self._troubles.get("turn")
 
     def start(self) -> None:
         with self._one_caller:
             if not self._threads:
                 self._courier.persistent = True
                 for name, job in ("pass", self._tick), ("prune", self._prune):
-                    thread = threading.Thread(
-                        None, self._repeat, f"carlos-{name}", (name, job), daemon=True
-                    )
-                    thread.start()
-                    self._threads.append(thread)
+                    self._threads.append(start_thread(name, self._repeat, name, job))
 
     def stop(self) -> None:
         """Finish the POSTs in flight, record them, and let another process take over."""
@@ -2706,8 +2715,8 @@ class Sender:
             self._pool.shutdown()
 
     def wake(self, apps: Iterable[Due]) -> None:
-        if self._lock:
-            with self._quiet:
+        if self._sender_lock:
+            with self._rota_changed:
                 now = self._clock()
                 for due in apps:
                     self._rota.offer(due, now)
@@ -2718,7 +2727,7 @@ class Sender:
         with self._one_caller:
             if not self._lead():
                 return SendResult(0, 0, another_sender=True)
-            with self._quiet:
+            with self._rota_changed:
                 self._delivered, self._failed, self._crash = 0, 0, None
                 self._rota.barred = set()
             try:
@@ -2741,17 +2750,17 @@ class Sender:
         return (more or self._delivered + self._failed > posts) and not self._crash
 
     def _settle(self) -> None:
-        with self._quiet:
-            self._quiet.wait_for(lambda: not self._rota.busy)
+        with self._rota_changed:
+            self._rota_changed.wait_for(lambda: not self._rota.busy)
 
     def _lead(self) -> bool:
-        with self._quiet:
-            self._lock = self._lock or self._store.locks.take(".sender")
+        with self._rota_changed:
+            self._sender_lock = self._sender_lock or self._store.locks.take(".sender")
             return self.leading
 
     def _resign(self) -> None:
         """Start no more turns, and keep the lock until those under way have ended."""
-        lock, self._lock = self._lock, None
+        lock, self._sender_lock = self._sender_lock, None
         try:
             self._settle()
         finally:
@@ -2759,17 +2768,21 @@ class Sender:
                 lock.close()
 
     def _repeat(self, name: str, job: Callable[[], None]) -> None:
-        """Run a job on every tick, whatever it raises. One fault is logged once."""
+        """Run a job on every tick, whatever it raises."""
         while not self._courier.stopping.is_set():
             try:
                 job()
                 self._troubles.pop(name, None)
             except Exception as error:
-                trouble = f"the {name} failed: {printable(error)}"
-                if self._troubles.get(name) != trouble:
-                    log.error("%s", trouble, exc_info=not isinstance(error, CarlosError))
-                self._troubles[name] = trouble
+                self._note_trouble(name, error)
             self._courier.stopping.wait(TICK_SECONDS)
+
+    def _note_trouble(self, name: str, error: Exception) -> None:
+        """A fault that persists is logged once."""
+        trouble = f"a {name} failed: {printable(error)}"
+        if self._troubles.get(name) != trouble:
+            log.error("%s", trouble, exc_info=None if isinstance(error, CarlosError) else error)
+        self._troubles[name] = trouble
 
     def _tick(self) -> None:
         if not self.leading:
@@ -2781,7 +2794,7 @@ class Sender:
             self._outside_version = None
             if not self._pass():
                 self._outside_version = version
-        with self._quiet:
+        with self._rota_changed:
             self._rota.ripen(self._clock())
             self._fill()
         self._courier.close_idle()
@@ -2815,18 +2828,18 @@ class Sender:
                     self._rota.finish(claim.pop(), TurnEnd(), self._clock())
                 break
         if not self._rota.busy:
-            self._quiet.notify_all()
+            self._rota_changed.notify_all()
 
     def _work(self, app: int) -> None:
         crash = None
         try:
             end = self._courier.take_turn(app)
+            self._troubles.pop("turn", None)
         except Exception as error:
-            if not isinstance(error, CarlosError):
-                log.exception("a turn failed unexpectedly; its app will get another")
+            self._note_trouble("turn", error)
             crash = error if isinstance(error, CarlosError) else None
             end = TurnEnd(failed=True, more=True)
-        with self._quiet:
+        with self._rota_changed:
             self._delivered += end.accepted
             self._failed += end.failed
             self._crash = self._crash or crash
@@ -3181,7 +3194,7 @@ class _Core:
     def _provision(self, account: str, app: str, key: str | None, aftermath: str) -> None:
         """Deliver a key, or with None remove it. An error ends with the `aftermath`."""
         job = f"{'deliver' if key else 'remove'} {KEY_NAME} for {account}/{app}"
-        if not self.provisioner:
+        if self.provisioner is None:
             raise NotConfigured(f"cannot {job}, as {NO_PROVISIONER}; {aftermath}")
         try:
             if key:
@@ -3205,11 +3218,14 @@ class _Core:
             raise Unavailable("the signing key was rotated meanwhile: run this again")
         tables.apps.note_key(app.id, key)
 
+    def _may_have_key(self, app: App) -> bool:
+        """With a provisioner, any app may: an enable can fail half-way, and record nothing."""
+        return self.provisioner is not None or app.key is not None
+
     def _unhook(self, app: App, aftermath: str) -> None:
-        """The key is removed even with no hook, since an enable may have failed half-way."""
         with self._store.write() as tables:
             tables.apps.unhook(app.id)
-        if self.provisioner or app.key is not None:
+        if self._may_have_key(app):
             self._provision(app.account, app.name, None, aftermath)
             with self._store.write() as tables:
                 tables.apps.note_key(app.id, None)
@@ -3348,9 +3364,7 @@ class _Apps(_Core):
             with self._editing(account, name) as (tables, app):
                 tables.apps.relocate(app.id, new_account, new_name)
                 self._note_key(tables, app, key)
-                tables.apps.note_leftover_key(
-                    app.id, str(app) if self.provisioner or app.key else None
-                )
+                tables.apps.note_leftover_key(app.id, str(app) if self._may_have_key(app) else None)
                 return self._find(tables, new_account, new_name)
         except NotFound:  # trashed meanwhile
             if key:
@@ -3566,7 +3580,8 @@ class _Push(_Core):
             with self._editing(account, app) as (tables, was):
                 self._note_key(tables, was, key)
                 tables.apps.hook(was.id, path, was.types if types is None else wanted)
-        return self._hooked(was)
+        self._wake(was)
+        return self._status_after_enable(was)
 
     def disable_push(self, account: str, app: str) -> PushStatus:
         """Remove the hook, give up the queue, and remove the key."""
@@ -3582,14 +3597,14 @@ class _Push(_Core):
             raise Refused(self._not_on(found))
         hook = Hook(found, self._domain(), [key[1] for key in keys], self._client, self.clock)
         mark = os.urandom(16).hex()
-        event = {"id": f"evt_{mark}", "type": "Test", "timestamp": iso(self.clock())}
-        rest: Json = {"message_id": f"test-{mark}", "recipients": [], "suppress": False, "tags": {}}
+        event: Json = {"id": f"evt_{mark}", "type": "Test", "timestamp": iso(self.clock())}
+        event |= {"message_id": f"test-{mark}", "recipients": [], "suppress": False, "tags": {}}
         try:
-            a = hook.post(_strict_json(event | rest).encode(), b"{}", self._courier.watch(found, 0))
+            post = hook.post(_strict_json(event).encode(), b"{}", self._courier.watch(found, 0))
         except _Withdrawn:
             raise Refused(f"{found} was changed during the test: run it again") from None
-        answer = a.answer.decode(errors="replace")
-        return TestResult(not a.error, hook.url, a.status, a.error, round(a.seconds * 1000), answer)
+        took, answer = round(post.seconds * 1000), post.answer.decode(errors="replace")
+        return TestResult(not post.error, hook.url, post.status, post.error, took, answer)
 
     def replay(
         self,
@@ -3655,9 +3670,8 @@ class _Push(_Core):
             failing_since=iso_or_none(app.failing_since),
         )
 
-    def _hooked(self, was: App) -> PushStatus:
-        """The status after an enable, with what a lifted suspension made the app miss."""
-        self._wake(was)
+    def _status_after_enable(self, was: App) -> PushStatus:
+        """If that lifted a suspension, it says what the app missed."""
         with self._store.snapshot() as tables:
             app = tables.apps.get(was.id) or was
             status = self._status(tables, app)
@@ -3732,14 +3746,12 @@ class _Secrets(_Core):
 
     def rotate_keys(self) -> Json:
         """Start a rotation unless one is under way, and deliver the new key to every hook."""
-        self.show_keys()  # a refusal must not create the file
-        with self._store.write() as tables:
-            apps = [app for app in tables.apps.of(None) if app.path]
-            if apps and not self.provisioner:
-                raise NotConfigured(f"no key was made, as {NO_PROVISIONER}")
-            if len(tables.secrets.signing_keys()) == 1:
+        if self.provisioner is None and self._hooked_apps():
+            raise NotConfigured(f"no key was made, as {NO_PROVISIONER}")
+        with self._editing_keys() as (tables, rotating):
+            if not rotating:
                 tables.secrets.add_key(self.clock())
-        failures = [failure for app in apps if (failure := self._redeliver_key(app))]
+        failures = [failure for app in self._hooked_apps() if (failure := self._redeliver_key(app))]
         if failures:
             apps_failed = counted(len(failures), "app")
             raise ProvisionerError(f"{apps_failed} did not get the new key: {failures[0]}")
@@ -3747,9 +3759,8 @@ class _Secrets(_Core):
 
     def finish_rotation(self) -> Json:
         """Drop the old key."""
-        self.show_keys()
-        with self._store.write() as tables:
-            if len(tables.secrets.signing_keys()) == 1:
+        with self._editing_keys() as (tables, rotating):
+            if not rotating:
                 raise Refused("no rotation is under way: start one with `keys rotate`")
             if waiting := tables.secrets.hooks_without_newest_key():
                 raise Refused(
@@ -3790,6 +3801,17 @@ class _Secrets(_Core):
     @staticmethod
     def _digest(secret: str) -> bytes:
         return hashlib.sha256(secret.encode(errors="replace")).digest()
+
+    @contextmanager
+    def _editing_keys(self) -> Iterator[tuple[Tables, bool]]:
+        """A transaction, and whether a rotation is under way."""
+        self.show_keys()  # refuses if there is no database, which a write would create
+        with self._store.write() as tables:
+            yield tables, len(tables.secrets.signing_keys()) > 1
+
+    def _hooked_apps(self) -> list[App]:
+        with self._store.read() as tables:
+            return [app for app in tables.apps.of(None) if app.path]
 
     def _redeliver_key(self, listed: App) -> CarlosError | None:
         try:
@@ -3853,9 +3875,8 @@ class Console(_Apps, _Identities, _Log, _Push, _Secrets):
         with self._store.snapshot() as tables:
             apps, total = tables.apps.troubled_first(account, limit)
             hours = range(hour - 23, hour + 1)
-            return [
-                (self._status(tables, a), tables.queue.activity(a.id, hours)) for a in apps
-            ], total
+            shown = [(self._status(tables, a), tables.queue.activity(a.id, hours)) for a in apps]
+        return shown, total
 
     def metrics(self) -> str:
         """Prometheus text. No series names an app, so its size is fixed."""
@@ -4086,7 +4107,7 @@ class Server(socketserver.TCPServer):
         return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
     def __enter__(self) -> Self:
-        threading.Thread(target=self.serve_forever, args=(0.1,), daemon=True).start()
+        start_thread("doors", self.serve_forever, 0.1)
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -4126,9 +4147,7 @@ class Server(socketserver.TCPServer):
         wire = self._watchdog.adopt(Wire(request, math.inf))
         self._open.add(wire)
         try:
-            threading.Thread(
-                target=self._converse, args=(wire, client_address), daemon=True
-            ).start()
+            start_thread("caller", self._converse, wire, client_address)
         except RuntimeError:
             self._hang_up(wire)
             raise
@@ -4530,7 +4549,7 @@ class Doors:
         if not inside or not all(map(_LABEL.fullmatch, (account, app))):
             raise NotFound
         console._app(account, app)
-        if is_push and not console.provisioner:
+        if is_push and console.provisioner is None:
             raise NotFound
         if token.role == "member" and door.role != "member":
             raise Rejection(403, "this needs an admin token")
@@ -4594,11 +4613,9 @@ class RemoteConsole:
         value = self._ask(Call(door.method, url, self._headers, body, seconds=300, limit=64 * MIB))
         record = self._RESULTS.get(door.operation, PushStatus)
         try:
-            return (
-                value["queued"]
-                if door.operation == "replay"
-                else record(*(value[f] for f in record._fields))
-            )
+            if door.operation == "replay":
+                return value["queued"]
+            return record._make(value[field] for field in record._fields)
         except KeyError:
             raise Unavailable(
                 f"{self._url} does not answer as carlos-push: check CARLOS_URL"
@@ -5054,7 +5071,7 @@ def run_serve(run: Invocation) -> Report:
             console.start()
         else:
             log.warning("nothing will be sent, as %s", NO_DOMAIN)
-        if not console.provisioner:
+        if console.provisioner is None:
             log.warning("the /push doors will answer 404, as %s", NO_PROVISIONER)
         if not options.sns_topics:
             log.warning("intake will need a token, as CARLOS_SNS_TOPICS names no topic")

@@ -770,6 +770,11 @@ def test_many_costly_faults_hide_no_good_event():
     assert (len(ids), len(faults)) == (600, 300)
 
 
+def test_a_cut_document_too_costly_to_search_still_gives_up_the_next_line():
+    cut = '{"a":' * 500 + '{"s":"' + "x" * 200_000 + '","b":'
+    assert read(f"{cut}\n{dumps(A)}\n{dumps(B)}")[0] == ["a", "b"]
+
+
 def test_the_topics_greeting_is_known_across_chunks():
     text = f"{dumps(A)}\nSuccessfully validated SNS topic for Amazon SES event publishing.\n"
     assert read(text, chunk=7) == (["a"], [])
@@ -1072,14 +1077,19 @@ def reset_midway(handler):
     handler.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
 
 
-def only_attempt(w, console):
+def only_attempt(w, console, allowed=frozenset()):
     """Send one event, close the console, and check that it leaves nothing behind."""
     threads = set(threading.enumerate())
     console.ingest(ses())
     console.send_due()
     console.close()
     assert not console._client._handler._watchdog._wires
-    until(lambda: not [t for t in set(threading.enumerate()) - threads if "carlos" in t.name])
+    until(
+        lambda: (
+            not {t.name for t in set(threading.enumerate()) - threads if "carlos" in t.name}
+            - allowed
+        )
+    )
     (attempt,) = w.log(id=w.log()[0]["id"])[0]["attempts"]
     return attempt["error"]
 
@@ -1157,7 +1167,8 @@ def test_dns_that_fails_stalls_or_gives_a_dead_address_first(w, hasty, monkeypat
     monkeypatch.setattr(socket, "getaddrinfo", lambda *_, **__: ports)
     assert only_attempt(w, w.open(connect_to="")) is None
     monkeypatch.setattr(socket, "getaddrinfo", lambda *_, **__: w.edge.release.wait() and [])
-    assert only_attempt(w, w.open(connect_to="")).endswith("looking up the host in DNS")
+    stuck = {"carlos-dns"}  # a look-up cannot be stopped
+    assert only_attempt(w, w.open(connect_to=""), stuck).endswith("looking up the host in DNS")
 
 
 def test_a_connection_is_kept_and_one_that_the_app_closed_is_no_failure(w):
@@ -1535,6 +1546,14 @@ def shell_program(folder, script):
     path.write_text("#!/bin/sh\n" + script)
     path.chmod(0o755)
     return path
+
+
+def test_a_provisioner_that_is_falsy_is_still_one(w):
+    class Vault(dict):
+        def set(self, *place):
+            self[place[:2]] = place[3]
+
+    assert w.open(provisioner=(vault := Vault())).enable_push(*APP, "/x").key == vault[APP]
 
 
 def test_a_program_gets_its_arguments_and_the_key_on_stdin(w):
@@ -2570,6 +2589,19 @@ def test_a_full_disk_pauses_everything_and_loses_nothing(live):
     assert daemon.door.intake(ses(), token).status == 200
     until(lambda: live.status().delivered == 8)
     assert len(live.edge.posts) == 8
+
+
+def test_turns_that_cannot_read_the_queue_are_logged_and_unhealthy(w, monkeypatch, caplog):
+    def damaged(*_):
+        raise sqlite3.DatabaseError("database disk image is malformed")
+
+    monkeypatch.setattr(cp.QueueTable, "seek", damaged)
+    w.console.ingest(ses())
+    w.console.start()
+    assert "malformed" in until(w.console.health) and "malformed" in caplog.text
+    monkeypatch.undo()
+    w.clock.now += 1
+    until(lambda: w.status().delivered and not w.console.health())
 
 
 def test_healthz_says_when_nothing_is_sending(w):

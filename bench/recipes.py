@@ -43,10 +43,15 @@ def litestream(lab: Lab, _: type) -> dict:
         return {"acknowledged": len(events), "arrived after the restore": len(arrived)}
 
 
-# Moto lacks these two. With this option the AWS CLI checks a call against its model, and stops.
+# The AWS CLI ignores AWS_ENDPOINT_URL for SQS, so each call is given the option. For the two calls
+# that moto lacks, the CLI checks the arguments against its model, and stops.
 _PRELUDE = """set -eu
-aws() { case $2 in create-configuration-set-event-destination|put-email-identity-*)
-    command aws "$@" --generate-cli-skeleton output ;; *) command aws "$@" ;; esac; }
+aws() {
+    case $2 in create-configuration-set-event-destination | put-email-identity-*)
+        set -- "$@" --generate-cli-skeleton output ;;
+    esac
+    command aws --endpoint-url "$AWS_ENDPOINT_URL" "$@"
+}
 aws ses verify-domain-identity --domain "$MAIL_DOMAIN"
 for type in Bounce Complaint Delivery; do aws ses set-identity-notification-topic \\
     --identity "$MAIL_DOMAIN" --notification-type $type --sns-topic earlier; done
