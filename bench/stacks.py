@@ -108,7 +108,7 @@ class Peer(Stack):
             self.send()
 
     def open_door(self) -> None:
-        options = f"--workers 2 --threads 8 --keep-alive 60 --bind 127.0.0.1:{self.port}".split()
+        options = f"--workers 4 --threads 4 --keep-alive 60 --bind 127.0.0.1:{self.port}".split()
         door = f"door:create('{self.module}')"
         self.spawn(sys.executable, "-m", "gunicorn", *options, door, env=self.env())
 
