@@ -136,7 +136,7 @@ TIME_SLACK = 0.001  # SES cuts times to the millisecond, and SQLite's JSON to 15
 KEEP_EVENTS = 30 * DAY
 KEEP_SENDS = 3 * DAY
 BATCH_ROWS = 250  # in one transaction, so that no job keeps the database from the others
-BATCH_BYTES = 1 * MIB
+FILE_BATCH_ROWS = 1000  # faster, but at the door it would take too much of the sender's time
 
 
 class App(NamedTuple):
@@ -3047,8 +3047,8 @@ class Filing:
 class Intake:
     """One run of ingest: gathers events into batches, stores them, and keeps the count."""
 
-    def __init__(self, store: Callable[[list[Event]], Counter[str]]) -> None:
-        self._store = store
+    def __init__(self, store: Callable[[list[Event]], Counter[str]], batch_rows: int) -> None:
+        self._store, self._batch_rows = store, batch_rows
         self._batch: list[Event] = []
         self._size = 0
         self._errors: list[str] = []
@@ -3059,7 +3059,7 @@ class Intake:
             if isinstance(item, Event):
                 self._batch.append(item)
                 self._size += len(item.ses)
-                if len(self._batch) >= BATCH_ROWS or self._size >= BATCH_BYTES:
+                if max(len(self._batch), self._size // (4 * KIB)) >= self._batch_rows:
                     self.flush()
             elif item.fault:
                 self.reject(f"{where} {position}: {item.fault}")
@@ -3459,7 +3459,7 @@ class _Log(_Core):
 
     def ingest(self, source: bytes | str | Json | list[Any] | IO[bytes]) -> IngestResult:
         """Store the events in `source`. They are on disk when this returns."""
-        intake = Intake(self._store_events)
+        intake = Intake(self._store_events, BATCH_ROWS)
         intake.add_any(source)
         return self._conclude(intake)
 
@@ -3472,7 +3472,7 @@ class _Log(_Core):
             progress(intake.counts.total())
             return self._store_events(batch)
 
-        intake = Intake(store)
+        intake = Intake(store, FILE_BATCH_ROWS)
         for name, file in files:
             intake.add_file(file, f"{name}, line")
         return self._conclude(intake)
