@@ -1464,6 +1464,7 @@ def test_a_started_sender_follows_the_clock_and_other_processes(w):
     until(lambda: w.console._sender.leading)
     w.open().ingest(ses())
     until(lambda: w.status().last_failure)
+    w.console._sender._settle()
     w.edge.answers.clear()
     w.clock.now += 60
     until(lambda: w.status().delivered == 1)
@@ -2600,6 +2601,7 @@ def test_turns_that_cannot_read_the_queue_are_logged_and_unhealthy(w, monkeypatc
     w.console.start()
     assert "malformed" in until(w.console.health) and "malformed" in caplog.text
     monkeypatch.undo()
+    w.console._sender._settle()  # the rest must begin before the clock moves past it
     w.clock.now += 1
     until(lambda: w.status().delivered and not w.console.health())
 
