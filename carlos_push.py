@@ -123,6 +123,7 @@ MINUTE, HOUR, DAY = 60, 3600, 86400
 
 TYPES = ("Delivery", "Bounce", "Complaint", "Reject", "DeliveryDelay")
 ROLES = ("admin", "member", "operator", "intake")
+PROG = "carlos-push"
 KEY_NAME = "CARLOS_MAIL_EVENTS_KEY"
 
 MAX_PATH = 1024
@@ -171,6 +172,10 @@ class App(NamedTuple):
         return "on" if self.suspended_at is None else "suspended"
 
     @property
+    def pushed_types(self) -> Sequence[str]:
+        return self.types or TYPES
+
+    @property
     def flags(self) -> str:
         """How a command names this app."""
         return f"-a {self.account} --app {self.name}"
@@ -203,6 +208,10 @@ class Attempt(NamedTuple):
     error: str | None
     retry_after: float = 0
     answer: bytes = b""
+
+    @property
+    def duration_ms(self) -> int:
+        return round(self.seconds * 1000)
 
 
 class PushStatus(NamedTuple):
@@ -408,7 +417,7 @@ def whole_number(text: str) -> int:
 def push_command(account: str, app: str, path: str | None) -> str:
     """What turns a push on, or lifts its suspension."""
     quoted_path = shlex.quote(path or "/mail/events")
-    return f"carlos-push email events push -a {account} --app {app} --path {quoted_path}"
+    return f"{PROG} email events push -a {account} --app {app} --path {quoted_path}"
 
 
 def is_loopback(host: str) -> bool:
@@ -1425,7 +1434,7 @@ class LogTable(_Queries):
             "SELECT received_at, seq FROM events WHERE app = ?"
             " AND type IN (SELECT value FROM json_each(?)) AND (received_at, seq) > (?, ?)"
             " AND +seq >= ? AND +seq < ? ORDER BY received_at, seq LIMIT ?",
-            *(app.id, json.dumps(app.types or TYPES), *after, among.start, among.stop, BATCH_ROWS),
+            *(app.id, json.dumps(app.pushed_types), *after, among.start, among.stop, BATCH_ROWS),
         )
 
     def type_of(self, event: int) -> str:
@@ -1440,7 +1449,7 @@ class LogTable(_Queries):
             "SELECT count(*), min(received_at) FROM events e LEFT JOIN queue ON event = seq"
             " WHERE e.app = ? AND type IN (SELECT value FROM json_each(?)) AND +seq >= ?"
             " AND accepted IS NOT 1",
-            *(app.id, json.dumps(app.types or TYPES), app.owed_from),
+            *(app.id, json.dumps(app.pushed_types), app.owed_from),
         )
         return cast(tuple[int, float | None], found)
 
@@ -1543,7 +1552,7 @@ class QueueTable(_Queries):
     def _turn(app: App, rows: list[tuple[Row, Attempt, float | None]]) -> tuple[object, ...]:
         """A row for the `turns` view."""
         posts = [
-            (row.event, row.attempts + 1, a.at, round(a.seconds * 1000), a.status, a.error, due_at)
+            (row.event, row.attempts + 1, a.at, a.duration_ms, a.status, a.error, due_at)
             for row, a, due_at in rows
         ]
         last = rows[-1][1]
@@ -1940,9 +1949,6 @@ class Wire(io.RawIOBase):
         self.received, self.limit = 0, count
 
     def readable(self) -> bool:
-        return True
-
-    def writable(self) -> bool:
         return True
 
     def readinto(self, buffer: Any) -> int:
@@ -2689,6 +2695,10 @@ class Sender:
         self._troubles: dict[str, str] = {}
 
     @property
+    def started(self) -> bool:
+        return bool(self._threads)
+
+    @property
     def leading(self) -> bool:
         return self._sender_lock is not None
 
@@ -2700,7 +2710,7 @@ class Sender:
 
     def start(self) -> None:
         with self._one_caller:
-            if not self._threads:
+            if not self.started:
                 self._courier.persistent = True
                 for name, job in ("pass", self._tick), ("prune", self._prune):
                     self._threads.append(start_thread(name, self._repeat, name, job))
@@ -2731,12 +2741,12 @@ class Sender:
                 self._delivered, self._failed, self._crash = 0, 0, None
                 self._rota.barred = set()
             try:
-                if not self._threads:
+                if not self.started:
                     self._prune()
                 while self._drain_once():
                     pass
             finally:
-                if not self._threads:
+                if not self.started:
                     self._resign()
                 self._rota.barred = None
             if self._crash:
@@ -2986,7 +2996,7 @@ def why_not_pushed(app: App, kind: str) -> str | None:
         return "the app was in the trash"
     if app.state != "on":
         return f"the push was {app.state}"
-    return "--types left it out" if app.types and kind not in app.types else None
+    return None if kind in app.pushed_types else "--types left it out"
 
 
 class Filed(NamedTuple):
@@ -3603,8 +3613,10 @@ class _Push(_Core):
             post = hook.post(_strict_json(event).encode(), b"{}", self._courier.watch(found, 0))
         except _Withdrawn:
             raise Refused(f"{found} was changed during the test: run it again") from None
-        took, answer = round(post.seconds * 1000), post.answer.decode(errors="replace")
-        return TestResult(not post.error, hook.url, post.status, post.error, took, answer)
+        answer = post.answer.decode(errors="replace")
+        return TestResult(
+            not post.error, hook.url, post.status, post.error, post.duration_ms, answer
+        )
 
     def replay(
         self,
@@ -3701,7 +3713,7 @@ class _Push(_Core):
             if not (place := tables.log.place(app.id, event_id)):
                 command = f"email events {app.flags}"
                 raise Refused(f"{app} has no event {quoted(event_id)}: see `{command}`")
-            pushed = tables.log.type_of(place[1]) in (app.types or TYPES)
+            pushed = tables.log.type_of(place[1]) in app.pushed_types
             queued = self._requeue(tables, app, [place[1]] if pushed else [], accepted_too)
         if queued:
             self._wake(app)
@@ -3830,8 +3842,6 @@ class _Secrets(_Core):
 class Console(_Apps, _Identities, _Log, _Push, _Secrets):
     """One deployment: everything that the command line does, safe to call from any thread."""
 
-    _started = False
-
     def __enter__(self) -> Self:
         return self
 
@@ -3849,7 +3859,6 @@ class Console(_Apps, _Identities, _Log, _Push, _Secrets):
         with self._store.write():
             pass
         self._sender.start()
-        self._started = True
 
     def close(self) -> None:
         """Finish and record the POSTs in flight, then let go of the database."""
@@ -3862,7 +3871,7 @@ class Console(_Apps, _Identities, _Log, _Push, _Secrets):
         try:
             self._store.probe()
             with self._store.read() as tables:
-                unsent = not self._started and tables.apps.any_sending()
+                unsent = not self._sender.started and tables.apps.any_sending()
         except CarlosError as error:
             return str(error)
         if unsent:
@@ -4292,8 +4301,8 @@ class IntakeDoor:
         token = self._console.authenticate(secret) if secret else None
         trusted = token is not None and token.role == "intake"
         with request.body(MAX_DOCUMENT if trusted else MAX_UNSIGNED_REQUEST) as file:
-            if trusted and not self._is_confirmation(file):
-                return self._take_batch(file)
+            if trusted and not (request.length <= SMALL_BODY and self._is_confirmation(file)):
+                return self._take_batch(file, request.length)
             envelope = self._envelope(file)
         self._verify(envelope)
         return self._take_verified(envelope)
@@ -4306,8 +4315,7 @@ class IntakeDoor:
         return fields if fields.get("Type") in SNS_SIGNED_FIELDS and "TopicArn" in fields else {}
 
     def _is_confirmation(self, file: IO[bytes]) -> bool:
-        small = not file.read(SMALL_BODY + 1)[SMALL_BODY:]
-        return small and self._envelope(file).get("Type", "").endswith("Confirmation")
+        return str(self._envelope(file).get("Type")).endswith("Confirmation")
 
     def _verify(self, envelope: Json) -> None:
         if envelope.get("TopicArn") not in self._topics:
@@ -4315,12 +4323,12 @@ class IntakeDoor:
             raise unauthorized(f"this message needs an intake token: {why}", basic=True)
         check_sns_signature(envelope, self._certificates.key_at)
 
-    def _take_batch(self, file: IO[bytes]) -> Reply:
+    def _take_batch(self, file: IO[bytes], length: int) -> Reply:
         file.seek(0)
         result = self._console.ingest(file)
         if result.invalid:
             try:
-                self._verify(self._envelope(file) if file.tell() <= MAX_UNSIGNED_REQUEST else {})
+                self._verify(self._envelope(file) if length <= MAX_UNSIGNED_REQUEST else {})
             except (Rejection, InvalidSignature):
                 return json_reply(result._asdict() | {"error": result.errors[0]}, 400)
         return self._accept(result)
@@ -4660,8 +4668,6 @@ def receiver(key: str, report: Callable[[str], object]) -> Callable[[Request], R
 # 10. The command line
 # ==================================================================================================
 
-PROG = "carlos-push"
-
 # ---- Printing ------------------------------------------------------------------------------------
 
 
@@ -4989,14 +4995,17 @@ def run_revoke_token(run: Invocation) -> Report:
     return done(f"Revoked {run.options.id}.", id=run.options.id)
 
 
-def run_keys(run: Invocation) -> Report:
-    if "finish" not in run.options:
-        keys = run.console.show_keys()
-    else:
-        keys = run.console.finish_rotation() if run.options.finish else run.console.rotate_keys()
+def run_show_keys(run: Invocation) -> Report:
+    keys = run.console.show_keys()
+    return Report(keys, key_lines(keys))
+
+
+def run_rotate_keys(run: Invocation) -> Report:
+    options = run.options
+    keys = run.console.finish_rotation() if options.finish else run.console.rotate_keys()
     lines = key_lines(keys)
-    if vars(run.options).get("finish") is False and run.options.config_dir:
-        lines.append(f"Apps' keys are in {Path(run.options.config_dir).absolute()}.")
+    if options.config_dir and not options.finish:
+        lines.append(f"Apps' keys are in {Path(options.config_dir).absolute()}.")
     return Report(keys, lines)
 
 
@@ -5341,9 +5350,9 @@ COMMANDS = {
     "tokens revoke": Command(
         run_revoke_token, "revoke a token", "--id [--json]", "--id tok_0123456789ab"
     ),
-    "keys show": Command(run_keys, "show the public signing key", "[--json]", ""),
+    "keys show": Command(run_show_keys, "show the public signing key", "[--json]", ""),
     "keys rotate": Command(
-        run_keys, "make and deliver a new signing key", "[--finish] [--json]", "--finish"
+        run_rotate_keys, "make and deliver a new signing key", "[--finish] [--json]", "--finish"
     ),
 }
 

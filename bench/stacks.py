@@ -18,7 +18,7 @@ CARLOS = (sys.executable, "-c", "import sys, carlos_push; sys.exit(carlos_push.m
 
 class Stack(Scope):
     name: str
-    rows = 20_000  # in a full queue: some seconds' worth
+    rows: int  # in a full queue: some seconds' worth
 
     def __init__(self, lab: Lab, edge_port: int) -> None:
         super().__init__()
